@@ -1,0 +1,1 @@
+"""Readers and writers of model files. `detect.read_model` picks one by the file's content."""

@@ -1,0 +1,103 @@
+"""What every reader gives the rest of Shohin."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.graph.core import Value, origin
+from shohin.specs import Array, TensorSpec, TrainingSettings
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model's bytes, mapped if they come from a file. `path` is None for bytes in memory."""
+
+    contents: memoryview
+    path: Path | None
+
+    @property
+    def name(self) -> str:
+        return "the model's bytes" if self.path is None else str(self.path)
+
+    def neighbour(self, relative: str) -> Path:
+        """The file that this one names, which must exist inside the model's folder."""
+        if self.path is None:
+            raise ModelError(f"the model needs the file {relative!r}, so load it by its path")
+        folder = self.path.absolute().parent
+        parts = Path(relative).parts
+        if Path(relative).is_absolute() or ".." in parts or "\0" in relative:
+            raise ModelError(f"{self.name} names {relative!r}, which is outside the model's folder")
+        found = folder / relative
+        if not found.is_file():
+            raise ModelError(f"{self.name} needs the file {relative!r} beside it, which is missing")
+        # A model hub's cache links every file into one folder of blobs, so that counts as well.
+        homes = (folder.resolve(), self.path.resolve().parent)
+        if not any(found.resolve().is_relative_to(home) for home in homes):
+            raise ModelError(f"{self.name} names {relative!r}, a link out of the model's folder")
+        return found
+
+
+@dataclass(frozen=True)
+class Lowered:
+    outputs: Sequence[Value]
+    updates: Mapping[str, Value] = field(default_factory=dict)  # The next contents of `state`.
+
+
+# Opens one file of an export, given its suffix: "" for the model itself, ".bin" for a companion.
+# All files are put in place together, and only once the writer has returned.
+Opener = Callable[[str], BinaryIO]
+
+
+class Source(ABC):
+    """A parsed model. Reading it has checked that every operator is supported.
+
+    Arrays have the file's names, layouts and types, and should be views of the mapped file.
+    """
+
+    format: str  # For people, such as "ONNX, opset 17".
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    operators: Mapping[str, int]  # How often each operator occurs.
+    parameters: Mapping[str, Array]  # The float weights that can be trained, in order of use.
+    statistics: Mapping[str, Array] = {}  # Batch normalisation's means and variances.
+    state: Mapping[str, Array] = {}  # Tensors that persist between calls, as they start.
+    defaults: Mapping[str, Array] = {}  # Optional inputs, with the values they have if not given.
+    metadata: Mapping[str, str] = {}
+    training: TrainingSettings | None = None
+    companions: Sequence[Path] = ()  # The other files that were read.
+
+    @abstractmethod
+    def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
+        """Build the model's outputs for inputs of concrete shapes.
+
+        `tensors` stands in for parameters, statistics and defaults, by name; the others become
+        constants. It has all of `state`. Lowering is repeatable: it changes nothing.
+        """
+
+    @abstractmethod
+    def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
+        """The model with other parameters or statistics.
+
+        A classifier's may have another number of classes: the shapes that the file states after
+        it, the outputs' among them, then follow.
+        """
+
+    @abstractmethod
+    def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
+        """Write the model in its own format, with these metadata entries added or replaced."""
+
+
+@contextmanager
+def lowering(description: str) -> Iterator[None]:
+    """Lower one node of the file: its graph nodes and its errors both carry `description`."""
+    try:
+        with origin(description):
+            yield
+    except (ModelError, UnsupportedError, InputError) as error:
+        raise type(error)(f"{description}: {error}") from None

@@ -1,0 +1,1 @@
+"""The intermediate representation. `ops` is the builder; `core` has the data structures."""

@@ -1,0 +1,427 @@
+"""Values, nodes and graphs.
+
+Values form an immutable directed acyclic graph. Building is functional: `apply` makes a node, or
+folds it at once when all its inputs are constants. A `Graph` names the boundary, and lists its
+nodes in the order they were made, which is the order they run in.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from shohin.errors import ModelError, UnsupportedError
+from shohin.specs import Array, DType, Shape
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+Operand: TypeAlias = "Value | float"
+MAXIMUM_ELEMENTS = 2**40  # Far above any real tensor, and far below where offsets overflow.
+
+
+class ShapeError(ModelError):
+    """A type rule was broken: by the file, or by the shapes that its free dimensions were given."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ShapeError(message)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+class Primitive:
+    """An operation. Subclasses are frozen dataclasses whose fields are its attributes."""
+
+    def infer(self, *inputs: Any) -> TensorType | Sequence[TensorType]:
+        """The type rule, from the inputs' `TensorType`s. Raises ShapeError."""
+        raise NotImplementedError
+
+    def evaluate(self, *inputs: Any) -> Array | Sequence[Array]:
+        """The NumPy meaning."""
+        raise NotImplementedError
+
+    def gradient(self, node: Node, cotangent: Value, position: int) -> Value | None:
+        """The gradient for one input, or None for zero. It may be left in a broadcast shape."""
+        raise UnsupportedError(f"{node.origin or type(self).__name__} has no gradient")
+
+    def gradients(
+        self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]
+    ) -> Sequence[Value | None]:
+        """The gradients for all inputs. Primitives with several outputs override this."""
+        (cotangent,) = cotangents
+        assert cotangent is not None
+        return [
+            self.gradient(node, cotangent, position) if needed else None
+            for position, needed in enumerate(wanted)
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf(Primitive):
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Leaf):
+    """An argument of a graph or of a region."""
+
+    name: str = ""
+    of_region: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Leaf):
+    """A named tensor in the store, as it is when the call starts. `Graph.updates` writes it."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Leaf):
+    array: Array
+
+    def evaluate(self) -> Array:
+        return self.array
+
+
+_serials = itertools.count()
+_origin: ContextVar[str] = ContextVar("origin", default="")
+
+
+def next_serial() -> int:
+    return next(_serials)
+
+
+@contextmanager
+def origin(description: str) -> Iterator[None]:
+    """Credit the nodes made inside to a node of the model file, such as "Conv 'stem'"."""
+    token = _origin.set(description)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+class Node:
+    __slots__ = ("inputs", "operation", "origin", "outputs", "serial")
+
+    def __init__(self, operation: Primitive, inputs: Sequence[Value]) -> None:
+        self.operation = operation
+        self.inputs = tuple(inputs)
+        self.origin = _origin.get()
+        self.serial = next(_serials)
+        inferred = operation.infer(*(value.type for value in inputs))
+        types = (inferred,) if isinstance(inferred, TensorType) else inferred
+        for each in types:
+            if min(each.shape, default=0) < 0 or each.size > MAXIMUM_ELEMENTS:
+                raise ShapeError(f"a tensor of shape {list(each.shape)} cannot exist")
+        self.outputs = tuple(Value(self, each) for each in types)
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+def _map(function: str, *operands: Operand) -> Value:
+    from shohin.graph.elementwise import elementwise
+
+    return elementwise(function, *operands)
+
+
+class Value:
+    """One tensor. Operators broadcast as NumPy's do; `==` is identity, so use `ops.equal`."""
+
+    __slots__ = ("dtype", "node", "shape", "type")
+    __array_ufunc__ = None  # Makes `numpy_scalar * value` come here.
+
+    def __init__(self, node: Node, type: TensorType) -> None:
+        self.node = node
+        self.type = type
+        self.shape = type.shape
+        self.dtype = type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operation(self) -> Primitive:
+        return self.node.operation
+
+    @property
+    def array(self) -> Array | None:
+        """The contents, if this is a constant."""
+        operation = self.node.operation
+        return operation.array if isinstance(operation, Constant) else None
+
+    def __repr__(self) -> str:
+        return f"%{self.node.serial}:{type(self.operation).__name__}:{self.type}"
+
+    def __neg__(self) -> Value:
+        return _map("negate", self)
+
+    def __invert__(self) -> Value:
+        return _map("not", self)
+
+    def __add__(self, other: Operand) -> Value:
+        return _map("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return _map("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return _map("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return _map("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return _map("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return _map("multiply", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return _map("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return _map("divide", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return _map("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return _map("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return _map("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return _map("shift_left", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return _map("shift_right", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return _map("less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return _map("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return _map("less", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return _map("less_equal", other, self)
+
+
+def constant(contents: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    """A constant. The array is not copied, so it may be a view of a mapped file."""
+    array = np.asarray(contents, dtype=dtype)
+    return Node(Constant(TensorType(array.shape, array.dtype), array), ()).output
+
+
+def full(shape: Sequence[int], fill: ArrayLike, dtype: DTypeLike) -> Value:
+    """A constant of one repeated element, which takes no room."""
+    require(
+        min(shape, default=0) >= 0 and math.prod(shape) <= MAXIMUM_ELEMENTS,
+        f"a tensor of shape {list(shape)} cannot exist",
+    )
+    return constant(np.broadcast_to(np.asarray(fill).astype(dtype), tuple(shape)))
+
+
+def zeros_like(value: Value) -> Value:
+    return full(value.shape, 0, value.dtype)
+
+
+def argument(shape: Sequence[int], dtype: DTypeLike, name: str = "") -> Value:
+    return Node(Input(TensorType(tuple(shape), np.dtype(dtype)), name), ()).output
+
+
+def variable(name: str, shape: Sequence[int], dtype: DTypeLike) -> Value:
+    return Node(Variable(TensorType(tuple(shape), np.dtype(dtype)), name), ()).output
+
+
+def without_repeats(array: Array) -> Array:
+    """The array with each broadcast axis cut to one element."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides)]
+
+
+def evaluate_node(node: Node, inputs: Sequence[Array]) -> list[Array]:
+    with np.errstate(all="ignore"):
+        result = node.operation.evaluate(*inputs)
+    arrays = [np.asarray(each) for each in (result if isinstance(result, list) else [result])]
+    for array, value in zip(arrays, node.outputs, strict=True):
+        assert (array.shape, array.dtype) == (value.shape, value.dtype), (node.operation, value)
+    return arrays
+
+
+def apply_many(operation: Primitive, *inputs: Value) -> tuple[Value, ...]:
+    node = Node(operation, inputs)
+    if all(value.size == 0 for value in node.outputs):
+        return tuple(constant(np.empty(value.shape, value.dtype)) for value in node.outputs)
+    arrays = [array for value in inputs if (array := value.array) is not None]
+    if inputs and len(arrays) == len(inputs):
+        return tuple(constant(array) for array in evaluate_node(node, arrays))
+    return node.outputs
+
+
+def apply(operation: Primitive, *inputs: Value) -> Value:
+    (result,) = apply_many(operation, *inputs)
+    return result
+
+
+def ancestors(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Node]:
+    """The nodes that `roots` depend on, in running order, not looking behind `stop` values."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if value.node not in seen and not (stop and stop(value)):
+            seen.add(value.node)
+            pending.extend(value.node.inputs)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from inputs and variables to outputs and the variables' next contents."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    updates: Mapping[str, Value] = field(default_factory=dict)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return (*self.outputs, *self.updates.values())
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.results)
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {value: [] for value in self.inputs}
+        for node in self.nodes:
+            for value in node.outputs:
+                found[value] = []
+            for value in dict.fromkeys(node.inputs):
+                found[value].append(node)
+        return found
+
+    def with_results(self, inputs: Sequence[Value], results: Sequence[Value]) -> Graph:
+        """A graph of the same form with other values at its boundary."""
+        count = len(self.outputs)
+        updates = dict(zip(self.updates, results[count:], strict=True))
+        return Graph(tuple(inputs), tuple(results[:count]), updates)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{list(node.outputs)} = {node.operation}{list(node.inputs)}  # {node.origin}"
+            for node in self.nodes
+            if not isinstance(node.operation, Constant)
+        )
+
+
+Rebuilder: TypeAlias = Callable[[Node, list[Value]], Sequence[Value]]
+
+
+def copy_node(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+    if isinstance(node.operation, Leaf):
+        return node.outputs
+    return apply_many(node.operation, *inputs)
+
+
+def replay(
+    nodes: Iterable[Node], mapping: dict[Value, Value], rebuild: Rebuilder = copy_node
+) -> dict[Value, Value]:
+    """Build `nodes` again on the values that `mapping` substitutes, extending it as it goes."""
+    for node in nodes:
+        if node.outputs[0] in mapping:
+            continue
+        token = _origin.set(node.origin)
+        try:
+            rebuilt = rebuild(node, [mapping.get(value, value) for value in node.inputs])
+        finally:
+            _origin.reset(token)
+        mapping.update(zip(node.outputs, rebuilt, strict=True))
+    return mapping
+
+
+def inline(graph: Graph, arguments: Sequence[Value], rebuild: Rebuilder = copy_node) -> list[Value]:
+    """The results of `graph` on these arguments."""
+    mapping = replay(graph.nodes, dict(zip(graph.inputs, arguments, strict=True)), rebuild)
+    return [mapping[value] for value in graph.results]
+
+
+def transform(graph: Graph, rebuild: Rebuilder) -> Graph:
+    return graph.with_results(graph.inputs, inline(graph, graph.inputs, rebuild))
+
+
+def interpret(
+    graph: Graph, arguments: Sequence[Array], variables: Mapping[str, Array] | None = None
+) -> list[Array]:
+    """The NumPy meaning of a graph's results: the tests' oracle, and never the engine."""
+    arrays = dict(zip(graph.inputs, arguments, strict=True))
+    for node in graph.nodes:
+        if isinstance(node.operation, Variable):
+            arrays[node.output] = (variables or {})[node.operation.name]
+        elif node.outputs[0] not in arrays:
+            computed = evaluate_node(node, [arrays[value] for value in node.inputs])
+            arrays.update(zip(node.outputs, computed, strict=True))
+    return [arrays[value] for value in graph.results]
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    try:
+        return tuple(np.broadcast_shapes(*shapes))
+    except ValueError:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise ShapeError(f"shapes {listed} do not broadcast") from None
+
+
+def replaced(shape: Shape, axis: int, *extents: int) -> Shape:
+    """The shape with one axis replaced by any number of others."""
+    return (*shape[:axis], *extents, *shape[axis + 1 :])

@@ -1,0 +1,73 @@
+"""Descriptions of the tensors that cross a model's boundary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How raw integers stand for real numbers: real = (raw - zero_point) * scale."""
+
+    scale: tuple[float, ...]
+    zero_point: tuple[int, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output of a model.
+
+    A free dimension is its name in the file, or None if it has none. `shape` itself is None
+    where the file does not even give the rank.
+    """
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: DType
+    quantization: Quantization | None = None
+    aliases: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype.name} {format_shape(self.shape)}"
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """Settings that a model file carries. They stand in for the options a user leaves out."""
+
+    loss: str | None = None
+    optimizer: str | None = None  # "sgd", "adam" or "adamw".
+    learning_rate: float | None = None
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    epsilon_first: bool = False  # Add epsilon before the bias correction, as Keras does.
+    weight_decay: float = 0.0
+    sum_over_batch: bool = False
+    batch_size: int | None = None
+    epochs: int | None = None
+    trained: tuple[str, ...] | None = None  # Parameter names; None for all.
+
+
+def format_shape(shape: tuple[int | str | None, ...] | None) -> str:
+    if shape is None:
+        return "[any shape]"
+    return "[" + ", ".join("?" if extent is None else str(extent) for extent in shape) + "]"
+
+
+def dtype_named(name: str) -> DType:
+    """The type with this NumPy or ml_dtypes name."""
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes
+
+        narrow: DType = np.dtype(getattr(ml_dtypes, name))
+        return narrow
