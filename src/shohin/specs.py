@@ -40,6 +40,18 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class OptimizerSettings:
+    """An optimiser's formula. The learning rate is given afresh at each step."""
+
+    kind: str  # "sgd", "adam" or "adamw".
+    momentum: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    epsilon_first: bool = False  # Add epsilon before the bias correction, as Keras does.
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True)
 class TrainingSettings:
     """Settings that a model file carries. They stand in for the options a user leaves out."""
 

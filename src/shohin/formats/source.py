@@ -92,6 +92,16 @@ class Source(ABC):
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         """Write the model in its own format, with these metadata entries added or replaced."""
 
+    def calibration_values(
+        self, inputs: Sequence[Value], tensors: Mapping[str, Value]
+    ) -> Mapping[str, Value]:
+        """For a quantised model: the float tensors whose ranges `write` needs, by name."""
+        return {}
+
+    def with_ranges(self, ranges: Mapping[str, tuple[float, float]]) -> Source:
+        """The model with the lowest and highest value seen for each of `calibration_values`."""
+        return self
+
 
 @contextmanager
 def lowering(description: str) -> Iterator[None]:
