@@ -59,7 +59,7 @@ def source_positions(
         case "pytorch_half_pixel":
             return centres if outputs > 1 else steps
         case "align_corners":
-            return steps * (inputs - 1) / max(outputs - 1, 1)
+            return np.asarray(steps * (inputs - 1) / max(outputs - 1, 1))
         case "asymmetric":
             return steps / scale
         case "tf_half_pixel_for_nn":
