@@ -1,0 +1,102 @@
+"""Walking a parsed model to build its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from shohin.errors import ModelError
+from shohin.formats.onnx.syntax import Body, Node
+from shohin.formats.source import lowering
+from shohin.graph import ops, random
+from shohin.graph.core import Value, require
+
+# Sequences and optionals exist only while lowering: a list, and None for an empty optional.
+Item: TypeAlias = "Value | list[Value] | None"
+
+# What Python raises when an operator's arithmetic on shapes meets operands that break its rules.
+_MISFITS = (ArithmeticError, IndexError, ValueError, TypeError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an operator may know beyond its inputs and attributes."""
+
+    node: Node
+    scope: Mapping[str, Item]
+    tensors: Mapping[str, Value]
+    key: Value
+
+    @property
+    def opset(self) -> int:
+        return self.node.opset
+
+    @property
+    def output_count(self) -> int:
+        return len(self.node.outputs)
+
+    def wants(self, output: int) -> bool:
+        return any(self.node.outputs[output : output + 1])
+
+    def random_key(self, seed: float | None) -> Value:
+        """A key for this node, which differs on each call and each turn of a loop."""
+        stream = self.node.number if seed is None else int(np.float32(seed).view(np.uint32))
+        return random.derive_key(self.key, stream)
+
+    def call(self, body: Body, arguments: Sequence[Item], turn: Value | None = None) -> list[Item]:
+        key = self.key if turn is None else random.derive_key(self.key, turn)
+        return lower_body(body, arguments, self.scope, self.tensors, key)
+
+
+def lower_body(
+    body: Body,
+    arguments: Sequence[Item],
+    outer: Mapping[str, Item],
+    tensors: Mapping[str, Value],
+    key: Value,
+) -> list[Item]:
+    require(
+        len(arguments) == len(body.inputs),
+        f"a graph that takes {len(body.inputs)} inputs is given {len(arguments)}",
+    )
+    scope: dict[str, Item] = {name: outer[name] for name in body.captured}
+    scope.update(zip(body.inputs, arguments, strict=True))
+    for name, stored in body.stored.items():
+        scope[name] = tensors.get(stored.name) or ops.constant(stored.array)
+    for node in body.nodes:
+        with lowering(node.description) if node.description else nullcontext():
+            results = _lower_node(node, scope, tensors, key)
+        scope.update(zip(node.outputs, results, strict=False))
+    return [scope[name] for name in body.outputs]
+
+
+def _lower_node(
+    node: Node, scope: Mapping[str, Item], tensors: Mapping[str, Value], key: Value
+) -> tuple[Item, ...]:
+    arguments = [scope[name] if name else None for name in node.inputs]
+    if not node.takes_containers:
+        for name, argument in zip(node.inputs, arguments, strict=True):
+            if name and not isinstance(argument, Value):
+                raise ModelError(f"its input {name!r} must be a tensor")
+    keywords = node.keywords
+    if node.wants_context:
+        keywords = {**keywords, "context": Context(node, scope, tensors, key)}
+    try:
+        result = node.function(*arguments, **keywords)
+    except _MISFITS as error:
+        given = ", ".join(str(each.type) for each in arguments if isinstance(each, Value))
+        raise ModelError(f"its inputs ({given}) and attributes do not fit: {error}") from error
+    results = result if isinstance(result, tuple) else (result,)
+    if len(results) < len(node.outputs):
+        raise ModelError(f"it gives {len(results)} outputs, but names {len(node.outputs)}")
+    return results
+
+
+def tensors_only(items: Sequence[Item], what: str) -> list[Value]:
+    values = [item for item in items if isinstance(item, Value)]
+    require(len(values) == len(items), f"{what} must be tensors")
+    return values

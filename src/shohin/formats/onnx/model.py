@@ -1,0 +1,97 @@
+"""An ONNX model as a `Source`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnx import ValueInfoProto
+
+from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.formats.onnx import editing, parameters
+from shohin.formats.onnx.document import Document
+from shohin.formats.onnx.lowering import lower_body, tensors_only
+from shohin.formats.onnx.parsing import Parser, default_opset, text
+from shohin.formats.onnx.tensors import element_type
+from shohin.formats.source import Lowered, Opener, Source
+from shohin.graph import random
+from shohin.graph.core import Value
+from shohin.specs import Array, TensorSpec
+
+
+def _spec(info: ValueInfoProto, side: str) -> TensorSpec:
+    name, kind = text(info.name), info.type.WhichOneof("value")
+    if kind is None:
+        raise ModelError(f"{side} {name!r} has no type")
+    if kind != "tensor_type":
+        found = kind.removesuffix("_type").replace("_", " ")
+        raise UnsupportedError(f"{side} {name!r} is of {found} type: only tensors are supported")
+    stated = info.type.tensor_type
+    # Some exporters write -1 for a free dimension.
+    shape = tuple(
+        each.dim_value
+        if each.HasField("dim_value") and each.dim_value >= 0
+        else text(each.dim_param) or None
+        for each in stated.shape.dim
+    )
+    try:
+        dtype = element_type(stated.elem_type)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{side} {name!r}: {error}") from None
+    return TensorSpec(name, shape if stated.HasField("shape") else None, dtype)
+
+
+class OnnxModel(Source):
+    def __init__(self, document: Document) -> None:
+        editing.untie_settings(document)
+        self.document = document
+        proto, parser = document.proto, Parser(document)
+        self._body = body = parser.model()
+        self.format = f"ONNX, opset {default_opset(proto.opset_import)}"
+        self.operators = dict(parser.operators)
+        listed = {text(each.name): each for each in proto.graph.input}
+        if len(listed) < len(proto.graph.input):
+            raise ModelError("two of the graph's inputs have the same name")
+        if not body.outputs:
+            raise ModelError("the graph has no outputs")
+        self.inputs = [_spec(listed[name], "input") for name in body.inputs]
+        self.outputs = [_spec(each, "output") for each in proto.graph.output]
+        self.defaults = {name: body.stored[name].array for name in listed if name in body.stored}
+        self.parameters, self.statistics = parameters.classify(body)
+        self.metadata = {text(each.key): text(each.value) for each in proto.metadata_props}
+        self.companions = list(document.companions)
+
+    def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
+        results = lower_body(self._body, inputs, {}, tensors, random.call_key())
+        outputs = tensors_only(results, "the model's outputs")
+        for spec, value in zip(self.outputs, outputs, strict=True):
+            if value.dtype != spec.dtype:
+                raise ModelError(
+                    f"output {spec.name!r} is declared as {spec.dtype}, but is {value.dtype}"
+                )
+        return Lowered(outputs)
+
+    def with_tensors(self, tensors: Mapping[str, Array]) -> OnnxModel:
+        document = self.document.copy()
+        body = Parser(document).model()
+        stored = {each.name: each for each in body.all_stored()}
+        reshaped = {}
+        for name, array in tensors.items():
+            target = stored.get(name)
+            if target is None or target.proto is None:
+                raise InputError(f"the model has no tensor named {name!r}")
+            if array.ndim != target.array.ndim:
+                raise InputError(f"{name!r} has {target.array.ndim} axes, not {array.ndim}")
+            if array.shape != target.array.shape:
+                reshaped[name] = (target.array.shape, array.shape)
+            document.store(target.proto, array)
+        if reshaped:
+            editing.follow_shapes(document, body, reshaped)
+        return OnnxModel(document)
+
+    def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
+        document = self.document.copy()
+        entries = document.proto.metadata_props
+        existing = {entry.key: entry for entry in entries}
+        for key, value in metadata.items():
+            (existing[key] if key in existing else entries.add(key=key)).value = value
+        document.write(open_file(""))

@@ -1,0 +1,54 @@
+"""What several families of operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+from shohin.graph import ops
+from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.dtypes import is_float
+
+Rest = ParamSpec("Rest")
+
+
+def widened(
+    function: Callable[Concatenate[Value, Rest], Value],
+) -> Callable[Concatenate[Value, Rest], Value]:
+    """Compute a formula of several steps in a wide type, so that it is rounded only once."""
+
+    @wraps(function)
+    def wrapper(x: Value, /, *arguments: Rest.args, **keywords: Rest.kwargs) -> Value:
+        return ops.cast(function(ops.widen(x), *arguments, **keywords), x.dtype)
+
+    return wrapper
+
+
+def real(x: Value) -> Value:
+    """The value in a type that float arithmetic is done in: float64 for integers."""
+    return ops.widen(x) if is_float(x.dtype) else ops.cast(x, "float64")
+
+
+def scalar(x: Value) -> Value:
+    require(x.size == 1, f"expected one number, found {x.type}")
+    return ops.reshape(x, ())
+
+
+def known_integer(x: Value) -> int:
+    return int(ops.known(scalar(x)))
+
+
+def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
+    normal = [normal_axis(axis, rank) for axis in axes]
+    require(len(set(normal)) == len(normal), f"the axes {list(axes)} name one axis twice")
+    return normal
+
+
+def channels_last(x: Value) -> Value:
+    require(x.rank > 2, f"expected a batch, channels and spatial axes, found {x.type}")
+    return ops.move_axis(x, 1, -1)
+
+
+def channels_first(x: Value) -> Value:
+    return ops.move_axis(x, -1, 1)

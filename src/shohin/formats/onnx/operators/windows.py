@@ -1,0 +1,241 @@
+"""Convolution and pooling. ONNX is channels-first and the graph is channels-last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from shohin.formats.onnx.lowering import Context
+from shohin.formats.onnx.operators.common import channels_first, channels_last, widened
+from shohin.formats.onnx.registry import operator
+from shohin.graph import ops
+from shohin.graph.core import Value, require
+from shohin.graph.window import Padding, Slide, Window
+
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
+Integers = list[int] | None
+
+
+def pad_pairs(pads: Sequence[int] | None, rank: int) -> list[tuple[int, int]]:
+    pads = pads or [0] * (2 * rank)
+    require(len(pads) == 2 * rank, f"expected {2 * rank} pads, found {list(pads)}")
+    return list(zip(pads[:rank], pads[rank:], strict=True))
+
+
+def slide_over(
+    x: Value,
+    size: Sequence[int],
+    auto_pad: AutoPad,
+    pads: Integers,
+    strides: Integers,
+    dilations: Integers,
+    ceil_mode: int = 0,
+) -> Window:
+    """The window over a channels-first tensor."""
+    require(min(pads or [0]) >= 0, f"pads cannot be negative, but are {pads}")
+    padding: Padding = pad_pairs(None if auto_pad == "VALID" else pads, x.rank - 2)
+    if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+        padding, ceil_mode = "same_upper" if auto_pad == "SAME_UPPER" else "same_lower", 0
+    rounding: Literal["floor", "ceil_inside"] = "ceil_inside" if ceil_mode else "floor"
+    return ops.window(x.shape[2:], size, strides or None, dilations or None, padding, rounding)
+
+
+def _kernel(x: Value, weights: Value, kernel_shape: Integers) -> tuple[int, ...]:
+    require(weights.rank == x.rank > 2, f"filters {weights.type} do not go with {x.type}")
+    size = weights.shape[2:]
+    require(
+        not kernel_shape or tuple(kernel_shape) == size,
+        f"kernel_shape is {kernel_shape}, but the filters are {list(size)}",
+    )
+    return size
+
+
+def _filters(weights: Value) -> Value:
+    return ops.transpose(weights, (*range(2, weights.rank), 1, 0))
+
+
+def _biased(y: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return channels_first(y)
+    require(bias.shape == y.shape[-1:], f"expected {y.shape[-1]} biases, found {bias.type}")
+    return channels_first(y + ops.widen(bias))
+
+
+@operator("Conv")
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    window = slide_over(x, _kernel(x, weights, kernel_shape), auto_pad, pads, strides, dilations)
+    y = ops.conv(ops.widen(channels_last(x)), ops.widen(_filters(weights)), window, group)
+    result = _biased(y, bias)
+    return result if x.dtype == np.int16 else ops.cast(result, x.dtype)
+
+
+@operator("ConvTranspose")
+@widened
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    output_padding: Integers = None,
+    output_shape: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    size, rank = _kernel(x, weights, kernel_shape), x.rank - 2
+    axes = []
+    for extent, taps, stride, dilation, extra, (before, after), wanted in zip(
+        x.shape[2:],
+        size,
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        output_padding or [0] * rank,
+        pad_pairs(None if auto_pad == "VALID" else pads, rank),
+        output_shape[-rank:] if output_shape else [None] * rank,
+        strict=True,
+    ):
+        whole = (extent - 1) * stride + (taps - 1) * dilation + 1 + extra
+        if wanted is None and auto_pad.startswith("SAME"):
+            wanted = min(extent * stride, whole)
+        if wanted is None:
+            wanted = whole - before - after
+        else:
+            excess = max(whole - wanted, 0)
+            before = excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2
+        require(wanted > 0, f"the padding leaves an axis of {wanted}")
+        axes.append(Slide(wanted, extent, taps, stride, dilation, before))
+    filters = ops.widen(_filters(weights))
+    return _biased(ops.conv_transpose(channels_last(x), filters, Window(tuple(axes)), group), bias)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = None,
+    pads: Integers = None,
+    storage_order: Literal[0, 1] = 0,
+    strides: Integers = None,
+    context: Context,
+) -> tuple[Value, ...]:
+    image = channels_last(x)
+    window = slide_over(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    y = channels_first(ops.max_pool(image, window))
+    if not context.wants(1):
+        return (y,)
+    spatial = x.shape[2:]
+    planes = np.arange(x.shape[0] * x.shape[1]).reshape(x.shape[0], *[1] * len(spatial), x.shape[1])
+    indices = ops.constant(planes * math.prod(spatial), np.int64)
+    for axis, position in enumerate(ops.max_pool_positions(image, window)):
+        step = math.prod(spatial[:axis] if storage_order else spatial[axis + 1 :])
+        indices = indices + position * step
+    return y, channels_first(indices)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    rank = x.rank - 2
+    axes = zip(x.shape[2:], kernel_shape, strides or [1] * rank, pad_pairs(pads, rank), strict=True)
+    shape = (*x.shape[:2], *((n - 1) * step + taps - sum(pair) for n, taps, step, pair in axes))
+    if output_shape is not None:
+        shape = tuple(ops.known_integers(output_shape))
+    return ops.reshape(ops.scatter(ops.full([math.prod(shape)], 0, x.dtype), indices, x), shape)
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    image = channels_last(x)
+    window = slide_over(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    counted = None
+    if count_include_pad and auto_pad.startswith("SAME"):
+        counted = [(axis.before, max(axis.after, 0)) for axis in window.axes]
+    elif count_include_pad and auto_pad != "VALID":
+        counted = pad_pairs(pads, x.rank - 2)
+    return channels_first(ops.average_pool(image, window, counted))
+
+
+def powers(x: Value, p: int) -> Value:
+    require(p > 0, f"p must be positive, not {p}")
+    return x * x if p == 2 else ops.absolute(x) if p == 1 else ops.power(ops.absolute(x), p)
+
+
+def root(x: Value, p: int) -> Value:
+    """The root of a sum of powers. At zero it has a gradient of zero, where sqrt's is infinite."""
+    if p == 1:
+        return x
+    zero = ops.equal(x, 0)
+    safe = ops.where(zero, 1, x)
+    return ops.where(zero, 0, ops.sqrt(safe) if p == 2 else ops.power(safe, 1 / p))
+
+
+@operator("LpPool")
+@widened
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = None,
+    p: int = 2,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    image = channels_last(x)
+    window = slide_over(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return channels_first(root(ops.sum_pool(powers(image, p), window), p))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return channels_first(ops.reduce_mean(channels_last(x), range(1, x.rank - 1), keep=True))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return channels_first(ops.reduce_max(channels_last(x), range(1, x.rank - 1), keep=True))
+
+
+@operator("GlobalLpPool")
+@widened
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    total = ops.reduce_sum(powers(channels_last(x), p), range(1, x.rank - 1), keep=True)
+    return channels_first(root(total, p))

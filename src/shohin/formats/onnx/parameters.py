@@ -1,0 +1,139 @@
+"""Telling a model's weights from its other float tensors, by what each is used for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import Enum, auto
+
+from shohin.formats.onnx.syntax import Body, Node, Stored
+from shohin.graph.dtypes import is_float
+from shohin.specs import Array
+
+
+class Role(Enum):
+    WEIGHT = auto()  # A weight or bias input.
+    STATISTIC = auto()
+    SETTING = auto()  # A bound, a scale, a threshold: something that training must not move.
+    OPERAND = auto()
+
+
+_ALL = range(16)
+_WEIGHTS: dict[str, range | tuple[int, ...]] = {
+    "BatchNormalization": (1, 2),
+    "CausalConvWithState": (1, 2),
+    "Conv": (1, 2),
+    "ConvTranspose": (1, 2),
+    "DeformConv": (1, 3),
+    "Einsum": _ALL,
+    "GRU": (1, 2, 3),
+    "Gather": (0,),
+    "Gemm": (0, 1, 2),
+    "GroupNormalization": (1, 2),
+    "GroupedMatMul": (1, 3),
+    "InstanceNormalization": (1, 2),
+    "LSTM": (1, 2, 3, 7),
+    "LayerNormalization": (1, 2),
+    "MatMul": (0, 1),
+    "PRelu": (1,),
+    "RMSNormalization": (1,),
+    "RNN": (1, 2, 3),
+}
+_SETTINGS: dict[str, range | tuple[int, ...]] = {
+    "Attention": (3,),
+    "CastLike": (1,),
+    "Clip": (1, 2),
+    "Dropout": (1,),
+    "NegativeLogLikelihoodLoss": (2,),
+    "Pad": (2,),
+    "Pow": (1,),
+    "QuantizeLinear": (1, 2),
+    "Resize": (1, 2),
+    "RotaryEmbedding": (1, 2),
+    "STFT": (2,),
+    "SoftmaxCrossEntropyLoss": (2,),
+    "Upsample": (1,),
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), _ALL),
+    **dict.fromkeys(("DequantizeLinear", "QLinearConv", "QLinearMatMul"), _ALL),
+    **dict.fromkeys(("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"), _ALL),
+    **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "OneHot", "Range"), _ALL),
+}
+# These hand their first input on, rearranged, so its role is that of their result.
+_REARRANGING = {
+    *("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
+    *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_INTEGER_LAYERS = {"ConvInteger", "MatMulInteger"}
+
+
+def role_of(operator: str, position: int) -> Role:
+    if operator == "BatchNormalization" and position > 2:
+        return Role.STATISTIC
+    if position in _SETTINGS.get(operator, ()):
+        return Role.SETTING
+    return Role.WEIGHT if position in _WEIGHTS.get(operator, ()) else Role.OPERAND
+
+
+def _role_in(node: Node, position: int, makers: Mapping[str, str]) -> Role:
+    beside = {makers.get(name) for name in node.inputs}
+    if node.operator == "Add" and not beside.isdisjoint(_LAYERS):
+        return Role.WEIGHT
+    if node.operator == "Mul" and not beside.isdisjoint(
+        {*_INTEGER_LAYERS, "DynamicQuantizeLinear"}
+    ):
+        return Role.SETTING  # The scale of quantised weights.
+    return role_of(node.operator, position)
+
+
+def _collect(body: Body, outer: Mapping[str, list[Stored]], roles: dict[Stored, set[Role]]) -> None:
+    sources = {name: outer[name] for name in (*body.captured, *body.inputs) if name in outer}
+    sources.update((name, [stored]) for name, stored in body.stored.items())
+    makers: dict[str, str] = {}
+    for node in body.nodes:
+        makers.update(dict.fromkeys(node.outputs, node.operator))
+        if node.operator == "Cast" and makers.get(node.inputs[0]) in _INTEGER_LAYERS:
+            makers[node.outputs[0]] = makers[node.inputs[0]]
+        if node.operator == "Concat" and all(name in sources for name in node.inputs):
+            joined = (stored for name in node.inputs for stored in sources[name])
+            sources[node.outputs[0]] = list(dict.fromkeys(joined))
+            continue
+        if "." in node.operator:  # A function of the model's own: its body shows the roles.
+            (called,) = node.bodies
+            pairs = zip(called.inputs, node.inputs, strict=False)
+            _collect(called, {own: sources[name] for own, name in pairs if name in sources}, roles)
+            continue
+        for position, name in enumerate(node.inputs):
+            if name in sources and position == 0 and node.operator in _REARRANGING:
+                sources.update(dict.fromkeys(filter(None, node.outputs), sources[name]))
+                continue
+            for stored in sources.get(name, ()):
+                roles.setdefault(stored, set()).add(_role_in(node, position, makers))
+        for inner in node.bodies:
+            _collect(inner, {key: sources[key] for key in inner.captured if key in sources}, roles)
+
+
+def classify(body: Body) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The parameters and the statistics, in order of use."""
+    roles: dict[Stored, set[Role]] = {}
+    _collect(body, {}, roles)
+    floats = [each for each in roles if each.proto is not None and _is_real(each.array)]
+    has_initializers = any(each.is_initializer for each in floats)
+    parameters, statistics = {}, {}
+    for stored in floats:
+        found = roles[stored]
+        if Role.STATISTIC in found:
+            statistics[stored.name] = stored.array
+        elif Role.SETTING in found and Role.WEIGHT not in found and Role.OPERAND not in found:
+            continue
+        elif stored.is_initializer:
+            # Exporters store a formula's literal numbers, such as an epsilon, as scalars.
+            if stored.array.ndim or Role.WEIGHT in found:
+                parameters[stored.name] = stored.array
+        elif not has_initializers and Role.WEIGHT in found and stored.array.ndim:
+            parameters[stored.name] = stored.array
+    return parameters, statistics
+
+
+def _is_real(array: Array) -> bool:
+    """Floats of a byte or less are quantised, and empty tensors are placeholders."""
+    return is_float(array.dtype) and array.itemsize > 1 and array.size > 0

@@ -1,0 +1,62 @@
+"""A model after parsing: plain objects that lowering can walk quickly, as often as it likes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx import TensorProto
+
+from shohin.specs import Array
+
+
+@dataclass(eq=False)
+class Stored:
+    """An initializer, or the value of a Constant node."""
+
+    name: str  # Unique in the model, although two subgraphs may use one name.
+    array: Array
+    proto: TensorProto | None  # None where the file has no dense tensor to write back to.
+    is_initializer: bool
+
+
+@dataclass(eq=False)
+class Node:
+    operator: str
+    description: str  # Empty inside the body of a standard operator, whose node takes the credit.
+    number: int
+    opset: int
+    inputs: tuple[str, ...]  # An input or output that is left out has an empty name.
+    outputs: tuple[str, ...]
+    function: Callable[..., Any]
+    keywords: Mapping[str, Any]
+    wants_context: bool = False
+    takes_containers: bool = False
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [each for each in self.keywords.values() if isinstance(each, Body)]
+
+    @property
+    def reads(self) -> Iterator[str]:
+        yield from filter(None, self.inputs)
+        for body in self.bodies:
+            yield from body.captured
+
+
+@dataclass(eq=False)
+class Body:
+    """A graph, a subgraph or a function's body, with its nodes in running order."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    stored: dict[str, Stored]
+    nodes: list[Node]
+    captured: tuple[str, ...] = field(default=())  # The names that it takes from outer graphs.
+
+    def all_stored(self) -> Iterator[Stored]:
+        yield from self.stored.values()
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.all_stored()
