@@ -59,7 +59,7 @@ def _schema(name: str, opset: int) -> defs.OpSchema | None:
 
 @cache
 def _attribute_types(schema: defs.OpSchema) -> tuple[dict[str, int], list[str]]:
-    attributes = schema.attributes
+    attributes: dict[str, Any] = schema.attributes
     types = {name: int(each.type) for name, each in attributes.items()}
     return types, [name for name, each in attributes.items() if each.required]
 

@@ -1,12 +1,44 @@
 """The operators of ONNX's default domain, by family. `registry` says how one is written."""
 
-from shohin.formats.onnx.operators import (
+from shohin.formats.onnx import registry
+from shohin.formats.onnx.operators import (  # noqa: F401  (Importing them registers them.)
     activations,
     arithmetic,
-    layers,
+    casts,
+    control,
+    indexing,
+    linear,
+    norms,
+    quantized,
+    randomness,
+    recurrent,
     reductions,
+    resizing,
+    sampling,
+    sequences,
     shapes,
+    signals,
     windows,
 )
 
-__all__ = ["activations", "arithmetic", "layers", "reductions", "shapes", "windows"]
+# The standard's own function bodies for these build the same graph as ours would.
+registry.EXPANDED.update(
+    {
+        "AffineGrid",
+        "Attention",
+        "BlackmanWindow",
+        "CausalConvWithState",
+        "CenterCropPad",
+        "GeGLU",
+        "GroupedMatMul",
+        "HammingWindow",
+        "HannWindow",
+        "LinearAttention",
+        "NegativeLogLikelihoodLoss",
+        "Pack",
+        "RotaryEmbedding",
+        "SoftmaxCrossEntropyLoss",
+        "SwiGLU",
+        "Unpack",
+    }
+)

@@ -52,3 +52,17 @@ def channels_last(x: Value) -> Value:
 
 def channels_first(x: Value) -> Value:
     return ops.move_axis(x, -1, 1)
+
+
+def powers(x: Value, p: int) -> Value:
+    require(p > 0, f"p must be positive, not {p}")
+    return x * x if p == 2 else ops.absolute(x) if p == 1 else ops.power(ops.absolute(x), p)
+
+
+def root(x: Value, p: int) -> Value:
+    """The root of a sum of powers. At zero it has a gradient of zero, where sqrt's is infinite."""
+    if p == 1:
+        return x
+    zero = ops.equal(x, 0)
+    safe = ops.where(zero, 1, x)
+    return ops.where(zero, 0, ops.sqrt(safe) if p == 2 else ops.power(safe, 1 / p))

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from shohin.formats.onnx.operators.common import known_integer, real, widened
-from shohin.formats.onnx.operators.windows import root
+from shohin.formats.onnx.operators.common import known_integer, real, root, widened
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph import ops, rearrange
+from shohin.graph.core import Value, normal_axis
 from shohin.graph.reduction import normal_axes
 
 Reducer = Callable[[Value, Sequence[int]], Value]
@@ -103,7 +102,4 @@ def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
     """The result is always sorted, which `sorted=0` allows."""
-    count, extent = known_integer(k), x.shape[normal_axis(axis, x.rank)]
-    require(0 <= count <= extent, f"cannot take the top {count} of {extent}")
-    indices = ops.slice_axis(ops.argsort(x, axis, bool(largest)), axis, 0, count)
-    return ops.gather_elements(x, indices, axis), indices
+    return rearrange.top_k(x, known_integer(k), axis, bool(largest))

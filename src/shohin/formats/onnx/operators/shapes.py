@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from shohin.formats.onnx.lowering import Context, Item
-from shohin.formats.onnx.operators.common import distinct_axes
+from shohin.formats.onnx.operators.common import distinct_axes, scalar
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
+from shohin.formats.onnx.tensors import element_type
+from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, broadcast_shape, normal_axis, require
+from shohin.graph.dtypes import FLOAT64, INT64, is_float
 from shohin.specs import Array
+
+_LONGEST_FOLDED_RANGE = 2**20  # A longer one is computed as it is needed, and takes no memory.
 
 
 @operator("Constant")
@@ -146,11 +151,63 @@ def slice_(
     return ops.slice(x, slices)
 
 
-@operator("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    if indices.array is not None and indices.size == 1 and x.array is None:
-        axis = normal_axis(axis, x.rank)
-        (index,) = ops.known_integers(ops.check_index(indices, x.shape[axis]))
-        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-        return ops.reshape(ops.slice_axis(x, axis, index, index + 1), shape)
-    return ops.gather(x, indices, axis)
+@operator("Pad")
+def pad(
+    x: Value,
+    pads: Value,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Value:
+    listed = distinct_axes(ops.known_integers(axes), x.rank) if axes else range(x.rank)
+    amounts = ops.known_integers(pads)
+    require(len(amounts) == 2 * len(listed), f"expected {2 * len(listed)} pads, found {amounts}")
+    pairs = [(0, 0)] * x.rank
+    for turn, axis in enumerate(listed):
+        pairs[axis] = (amounts[turn], amounts[len(listed) + turn])
+    return rearrange.pad(x, pairs, mode, value if value and value.size else 0)
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    return rearrange.depth_to_space(x, blocksize, blocks_first=mode == "DCR")
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    return rearrange.space_to_depth(x, blocksize, blocks_first=mode == "DCR")
+
+
+@operator("Range")
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    first, last, step = (ops.widen(scalar(each)) for each in (start, limit, delta))
+    if is_float(first.dtype):
+        steps = ops.ceil(ops.cast(last - first, FLOAT64) / ops.cast(step, FLOAT64))
+    else:
+        steps = -ops.floor_divide(*(ops.cast(each, INT64) for each in (first - last, step)))
+    if step.array is not None:
+        require(step.array != 0, "its step is zero")
+    count = max(int(ops.known(ops.cast(steps, INT64))), 0)
+    turns = ops.iota([count]) if count > _LONGEST_FOLDED_RANGE else ops.constant(np.arange(count))
+    if first.dtype != start.dtype:
+        first, step = (ops.cast(each, element_type(stash_type)) for each in (first, step))
+    return ops.cast(first + ops.cast(turns, first.dtype) * step, start.dtype)
+
+
+def _diagonal_offsets(x: Value) -> Value:
+    require(x.rank >= 2, f"expected matrices, found {x.type}")
+    rows, columns = x.shape[-2:]
+    return ops.iota((1, columns)) - ops.iota((rows, 1))
+
+
+@operator("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    require(x.rank == 2, f"expected a matrix, found {x.type}")
+    return ops.cast(ops.equal(_diagonal_offsets(x), k), element_type(dtype) if dtype else x.dtype)
+
+
+@operator("Trilu")
+def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    offsets, edge = _diagonal_offsets(x), scalar(k) if k else 0
+    return ops.where(offsets >= edge if upper else offsets <= edge, x, 0)

@@ -9,7 +9,13 @@ from typing import Literal
 import numpy as np
 
 from shohin.formats.onnx.lowering import Context
-from shohin.formats.onnx.operators.common import channels_first, channels_last, widened
+from shohin.formats.onnx.operators.common import (
+    channels_first,
+    channels_last,
+    powers,
+    root,
+    widened,
+)
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
 from shohin.graph.core import Value, require
@@ -43,7 +49,7 @@ def slide_over(
     return ops.window(x.shape[2:], size, strides or None, dilations or None, padding, rounding)
 
 
-def _kernel(x: Value, weights: Value, kernel_shape: Integers) -> tuple[int, ...]:
+def kernel_of(x: Value, weights: Value, kernel_shape: Integers) -> tuple[int, ...]:
     require(weights.rank == x.rank > 2, f"filters {weights.type} do not go with {x.type}")
     size = weights.shape[2:]
     require(
@@ -64,6 +70,10 @@ def _biased(y: Value, bias: Value | None) -> Value:
     return channels_first(y + ops.widen(bias))
 
 
+def convolve(x: Value, weights: Value, bias: Value | None, window: Window, groups: int) -> Value:
+    return _biased(ops.conv(channels_last(x), _filters(weights), window, groups), bias)
+
+
 @operator("Conv")
 def conv(
     x: Value,
@@ -77,10 +87,8 @@ def conv(
     pads: Integers = None,
     strides: Integers = None,
 ) -> Value:
-    window = slide_over(x, _kernel(x, weights, kernel_shape), auto_pad, pads, strides, dilations)
-    y = ops.conv(ops.widen(channels_last(x)), ops.widen(_filters(weights)), window, group)
-    result = _biased(y, bias)
-    return result if x.dtype == np.int16 else ops.cast(result, x.dtype)
+    window = slide_over(x, kernel_of(x, weights, kernel_shape), auto_pad, pads, strides, dilations)
+    return ops.cast(convolve(ops.widen(x), ops.widen(weights), bias, window, group), x.dtype)
 
 
 @operator("ConvTranspose")
@@ -99,7 +107,7 @@ def conv_transpose(
     pads: Integers = None,
     strides: Integers = None,
 ) -> Value:
-    size, rank = _kernel(x, weights, kernel_shape), x.rank - 2
+    size, rank = kernel_of(x, weights, kernel_shape), x.rank - 2
     axes = []
     for extent, taps, stride, dilation, extra, (before, after), wanted in zip(
         x.shape[2:],
@@ -192,20 +200,6 @@ def average_pool(
     return channels_first(ops.average_pool(image, window, counted))
 
 
-def powers(x: Value, p: int) -> Value:
-    require(p > 0, f"p must be positive, not {p}")
-    return x * x if p == 2 else ops.absolute(x) if p == 1 else ops.power(ops.absolute(x), p)
-
-
-def root(x: Value, p: int) -> Value:
-    """The root of a sum of powers. At zero it has a gradient of zero, where sqrt's is infinite."""
-    if p == 1:
-        return x
-    zero = ops.equal(x, 0)
-    safe = ops.where(zero, 1, x)
-    return ops.where(zero, 0, ops.sqrt(safe) if p == 2 else ops.power(safe, 1 / p))
-
-
 @operator("LpPool")
 @widened
 def lp_pool(
@@ -239,3 +233,36 @@ def global_max_pool(x: Value) -> Value:
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     total = ops.reduce_sum(powers(channels_last(x), p), range(1, x.rank - 1), keep=True)
     return channels_first(root(total, p))
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Integers = None,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    spatial, block = ops.known_integers(image_shape), ops.known_integers(block_shape)
+    padding = pad_pairs(pads, len(spatial))
+    window = ops.window(spatial, block, strides or None, dilations or None, padding)
+    require(
+        x.rank == 3
+        and x.shape[1] % window.tap_count == 0
+        and x.shape[2] == math.prod(window.outputs),
+        f"{x.type} does not hold the blocks {block} of an image {spatial}",
+    )
+    cells = math.prod(spatial)
+    numbers = np.arange(cells).reshape(1, *spatial)
+    targets = np.full((*block, 1, *window.outputs), cells)  # Padding goes to one spare cell.
+    for tap, source, target in window.taps():
+        targets[tap][target] = numbers[source]
+    planes = (x.shape[0], x.shape[1] // window.tap_count)
+    image, updates = (
+        ops.full((*planes, cells + 1), 0, x.dtype),
+        ops.reshape(x, (*planes, targets.size)),
+    )
+    image = ops.scatter(image, ops.constant(targets.reshape(-1)), updates, 2, "add", check=False)
+    return ops.reshape(ops.slice_axis(image, 2, 0, cells), (*planes, *spatial))

@@ -1,0 +1,263 @@
+"""Operators that read an image at positions that are computed at run time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from shohin.formats.onnx.operators.common import (
+    channels_first,
+    channels_last,
+    known_integer,
+    real,
+    widened,
+)
+from shohin.formats.onnx.operators.windows import Integers, kernel_of, slide_over
+from shohin.formats.onnx.registry import operator
+from shohin.graph import ops
+from shohin.graph.core import Value, require
+from shohin.graph.dtypes import INT64
+
+Tap = tuple[Value, Value]  # A whole position along one axis, as a float, and its weight.
+_CUBIC = -0.75
+
+
+def _linear(position: Value) -> list[Tap]:
+    low = ops.floor(position)
+    return [(low, 1 - (position - low)), (low + 1, position - low)]
+
+
+def _cubic(position: Value) -> list[Tap]:
+    def near(distance: Value) -> Value:
+        return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
+
+    def far(distance: Value) -> Value:
+        return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
+
+    low = ops.floor(position)
+    past = position - low
+    weights = far(past + 1), near(past), near(1 - past), far(2 - past)
+    return [(low + step, weight) for step, weight in enumerate(weights, -1)]
+
+
+def _nearest(position: Value) -> list[Tap]:
+    return [(ops.round_even(position), ops.full(position.shape, 1, position.dtype))]
+
+
+def _weighted_pixels(image: Value, sample: Value, taps: Sequence[list[Tap]]) -> Iterator[Value]:
+    """Each combination of the axes' taps, read from a channels-last image that zeros surround."""
+    spatial = image.shape[1:-1]
+    rows = ops.reshape(image, (math.prod(image.shape[:-1]), image.shape[-1]))
+    for combination in itertools.product(*taps):
+        row, inside = sample, ops.constant(True)
+        for (position, _), extent in zip(combination, spatial, strict=True):
+            row = row * extent + ops.cast(ops.clip(position, 0, extent - 1), INT64)
+            inside = inside & (position >= 0) & (position < extent)
+        weight = reduce(Value.__mul__, (weight for _, weight in combination))
+        term = ops.gather(rows, row, check=False) * ops.expand_axis(weight, -1)
+        yield ops.where(ops.expand_axis(inside, -1), term, 0)
+
+
+def _interpolated(image: Value, sample: Value, taps: Sequence[list[Tap]]) -> Value:
+    return reduce(Value.__add__, _weighted_pixels(image, sample, taps))
+
+
+def _folded(position: Value, extent: int, padding_mode: str, align_corners: int) -> Value:
+    if padding_mode == "zeros":
+        return position
+    low, span = (0, extent - 1) if align_corners else (-0.5, extent)
+    if padding_mode == "reflection" and span:
+        phase = ops.remainder(ops.absolute(position - low), 2 * span)
+        position = span - ops.absolute(span - phase) + low
+    return ops.clip(position, 0, extent - 1)
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+) -> Value:
+    image, rank = real(channels_last(x)), x.rank - 2
+    require(
+        grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], rank) and rank < 5,
+        f"the grid {grid.type} does not go with {x.type}",
+    )
+    taps = []
+    parts = ops.split(ops.cast(grid, image.dtype), -1, [1] * rank)
+    for part, extent in zip(reversed(parts), x.shape[2:], strict=True):
+        shifted = ops.reshape(part, grid.shape[:-1]) + 1
+        position = shifted / 2 * (extent - 1) if align_corners else (shifted * extent - 1) / 2
+        rule = (extent, padding_mode, align_corners)
+        if mode.endswith("cubic"):
+            taps.append([(_folded(each, *rule), weight) for each, weight in _cubic(position)])
+        else:
+            taps.append((_nearest if mode == "nearest" else _linear)(_folded(position, *rule)))
+    sample = ops.along_axis(ops.iota(x.shape[:1]), 0, rank + 1)
+    return ops.cast(channels_first(_interpolated(image, sample, taps)), x.dtype)
+
+
+def _bin_samples(
+    start: Value, length: Value, bins: int, sampling_ratio: int
+) -> tuple[Value, Value, Value]:
+    """Positions [regions, bins, most samples] along one axis, which are in use, and how many."""
+    step = length / bins
+    count = ops.full(step.shape, sampling_ratio, step.dtype) if sampling_ratio else ops.ceil(step)
+    most = known_integer(ops.reduce_max(ops.maximum(ops.cast(count, INT64), 1)))
+    samples = ops.cast(ops.iota((1, 1, most)), step.dtype)
+    corners = start + ops.cast(ops.iota((1, bins, 1)), step.dtype) * step
+    divisor = ops.maximum(count, 1)
+    return corners + (samples + 0.5) * step / divisor, samples < count, divisor
+
+
+@operator("RoiAlign", since=16)
+@widened
+def roi_align(
+    x: Value,
+    rois: Value,
+    samples: Value,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    regions = samples.size
+    require(x.rank == 4 and rois.shape == (regions, 4), f"{rois.type} are no regions of {x.type}")
+    require(sampling_ratio >= 0, "sampling_ratio cannot be negative")
+    if regions == 0:
+        return ops.full((0, x.shape[1], output_height, output_width), 0, x.dtype)
+    half_pixel = coordinate_transformation_mode == "half_pixel"
+    corners = ops.expand_axis(ops.cast(rois, x.dtype) * spatial_scale - 0.5 * half_pixel, 1)
+    left, top, right, bottom = ops.split(corners, 2, [1] * 4)
+    taps, used, total = [], ops.constant(True), ops.constant(1, x.dtype)
+    for axis, start, end, bins in ((2, top, bottom, output_height), (3, left, right, output_width)):
+        length = end - start if half_pixel else ops.maximum(end - start, 1)
+        found = _bin_samples(start, length, bins, sampling_ratio)
+        # Rows and columns meet as [regions, row bins, row samples, column bins, column samples].
+        position, in_use, count = (
+            ops.reshape(v, (*v.shape, 1, 1) if axis == 2 else (regions, 1, 1, *v.shape[1:]))
+            for v in found
+        )
+        extent = x.shape[axis]
+        near = ops.cast((position >= -1) & (position <= extent), x.dtype)
+        taps.append(
+            [(at, share * near) for at, share in _linear(ops.clip(position, 0, extent - 1))]
+        )
+        used, total = used & in_use, total * count
+    sample = ops.along_axis(ops.check_index(samples, x.shape[0]), 0, 5)
+    terms, used = _weighted_pixels(channels_last(x), sample, taps), ops.expand_axis(used, -1)
+    if mode == "avg":
+        shares = reduce(Value.__add__, terms) / ops.expand_axis(total, -1)
+        return channels_first(ops.reduce_sum(ops.where(used, shares, 0), (2, 4)))
+    peaks = ops.reduce_max(ops.where(used, reduce(ops.maximum, terms), -math.inf), (2, 4))
+    return channels_first(ops.where(ops.reduce_max(used, (2, 4)), peaks, 0))
+
+
+@operator("RoiAlign")
+def roi_align_unshifted(
+    x: Value,
+    rois: Value,
+    samples: Value,
+    *,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    return roi_align(
+        x,
+        rois,
+        samples,
+        coordinate_transformation_mode="output_half_pixel",
+        mode=mode,
+        output_height=output_height,
+        output_width=output_width,
+        sampling_ratio=sampling_ratio,
+        spatial_scale=spatial_scale,
+    )
+
+
+def _bin_members(start: Value, end: Value, bins: int, extent: int) -> Value:
+    """Whether each cell of an axis lies in each bin: [bins, extent]."""
+    step = ops.maximum(end - start + 1, 1) / bins
+    numbers, cells = (ops.cast(ops.iota(shape), step.dtype) for shape in ((bins, 1), (1, extent)))
+    first, stop = ops.floor(numbers * step) + start, ops.ceil((numbers + 1) * step) + start
+    return (cells >= first) & (cells < stop)
+
+
+@operator("MaxRoiPool")
+@widened
+def max_roi_pool(
+    x: Value, rois: Value, *, pooled_shape: list[int], spatial_scale: float = 1.0
+) -> Value:
+    require(
+        x.rank == 4 and rois.shape[1:] == (5,) and len(pooled_shape) == 2,
+        f"cannot pool the regions {rois.type} of {x.type} to {pooled_shape}",
+    )
+
+    def pool(region: Value) -> list[Value]:
+        sample, corners = ops.split(region, 0, [1, 4])
+        left, top, right, bottom = ops.split(ops.round_away(corners * spatial_scale), 0, [1] * 4)
+        rows = ops.expand_axis(_bin_members(top, bottom, pooled_shape[0], x.shape[2]), -1)
+        columns = _bin_members(left, right, pooled_shape[1], x.shape[3])
+        image = ops.move_axis(ops.gather(x, ops.cast(sample, INT64)), 0, 1)
+        bands = ops.reduce_max(ops.where(rows, image, -math.inf), 2, keep=True)
+        peaks = ops.reduce_max(ops.where(columns, bands, -math.inf), 3)
+        return [ops.where(ops.reduce_max(rows, 1) & ops.reduce_max(columns, 1), peaks, 0)]
+
+    return ops.scan(pool, [], [ops.cast(rois, x.dtype)], rois.shape[0])[0]
+
+
+@operator("DeformConv")
+@widened
+def deform_conv(
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Integers = None,
+    group: int = 1,
+    kernel_shape: Integers = None,
+    offset_group: int = 1,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    window = slide_over(x, kernel_of(x, weights, kernel_shape), "NOTSET", pads, strides, dilations)
+    (batch, channels, *spatial), rank = x.shape, x.rank - 2
+    planes, cells = batch * offset_group, (window.tap_count, math.prod(window.outputs))
+    require(
+        offsets.shape == (batch, offset_group * window.tap_count * rank, *window.outputs)
+        and weights.shape[1] * group == channels
+        and rank < 5,
+        f"offsets {offsets.type} and filters {weights.type} do not go with {x.type}",
+    )
+    moves = ops.reshape(ops.cast(offsets, x.dtype), (planes, cells[0], rank, cells[1]))
+    kernel, outputs = (np.indices(each).reshape(rank, -1) for each in (window.size, window.outputs))
+    taps = []
+    for axis, slide in enumerate(window.axes):
+        usual = np.add.outer(kernel[axis] * slide.dilation, outputs[axis] * slide.stride)
+        move = ops.reshape(ops.slice_axis(moves, 2, axis, axis + 1), (planes, *cells))
+        taps.append(_linear(move + ops.constant(usual - slide.before, x.dtype)))
+    image = channels_last(ops.reshape(x, (planes, channels // offset_group, *spatial)))
+    columns = channels_first(_interpolated(image, ops.iota((planes, 1, 1)), taps))
+    if mask is not None:
+        columns = columns * ops.reshape(ops.cast(mask, x.dtype), (planes, 1, *cells))
+    depth = math.prod(weights.shape[1:])
+    filters = ops.reshape(ops.widen(weights), (group, weights.shape[0] // group, depth))
+    product = ops.matmul(filters, ops.reshape(columns, (batch, group, depth, cells[1])))
+    y = ops.reshape(product, (batch, weights.shape[0], *window.outputs))
+    return y if bias is None else y + ops.along_axis(ops.widen(bias), 1, y.rank)
