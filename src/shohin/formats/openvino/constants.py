@@ -1,0 +1,184 @@
+"""The Const layers: their contents, their names, and which of them train."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from shohin.errors import ModelError
+from shohin.formats.openvino import registry
+from shohin.formats.openvino.document import MAXIMUM_RANK, Layer, Network, Port, integer, items
+from shohin.formats.openvino.elements import ElementType, decode, element_type
+from shohin.formats.source import lowering
+from shohin.graph.core import MAXIMUM_ELEMENTS, require
+from shohin.specs import Array, Shape
+
+# The axis of the output channels, for the layers that a bias may follow.
+CHANNEL_AXES = {
+    "matmul": -1,
+    "convolution": 1,
+    "groupconvolution": 1,
+    "convolutionbackpropdata": 1,
+    "groupconvolutionbackpropdata": 1,
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A Const layer and its range of the .bin."""
+
+    name: str
+    type: ElementType
+    shape: Shape
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.type.bytes_for(self.shape)
+
+
+def _stored(layer: Layer, name: str) -> Stored:
+    for attribute in ("element_type", "shape", "offset", "size"):
+        require(attribute in layer.attributes, f"the attribute {attribute!r} is missing")
+    given = layer.attributes
+    shape = tuple(integer(each, "a dimension") for each in items(given["shape"]))
+    require(
+        min(shape, default=0) >= 0
+        and len(shape) <= MAXIMUM_RANK
+        and math.prod(filter(None, shape)) <= MAXIMUM_ELEMENTS,
+        f"a tensor of shape {list(shape)} cannot exist",
+    )
+    type, size = element_type(given["element_type"]), integer(given["size"], "size")
+    stored = Stored(name, type, shape, integer(given["offset"], "offset"))
+    require(stored.offset >= 0, f"the offset {stored.offset} is negative")
+    require(size >= type.bytes_for(shape), f"{size} bytes cannot hold {type.name}{list(shape)}")
+    return stored
+
+
+def stored_constants(network: Network) -> dict[Layer, Stored]:
+    """Each has its layer's name; where names repeat, the later ones add "#2", "#3" and so on."""
+    found: dict[Layer, Stored] = {}
+    uses: dict[str, int] = {}
+    for layer in network.walk():
+        if layer.kind == "const":
+            name = layer.name
+            while name in uses:
+                uses[layer.name] += 1
+                name = f"{layer.name}#{uses[layer.name]}"
+            uses[name] = 1
+            with lowering(str(layer)):
+                found[layer] = _stored(layer, name)
+    return found
+
+
+class Contents:
+    """The constants' arrays: from the .bin, unless they have been replaced."""
+
+    def __init__(self, binary: memoryview, replaced: Mapping[str, Array]) -> None:
+        self.binary = binary
+        self.replaced = replaced
+        # Widened weights take twice the file's room, so they last only while they are in use.
+        self._decoded: WeakValueDictionary[str, Array] = WeakValueDictionary()
+
+    def check(self, constants: Sequence[Stored], file_name: str) -> None:
+        for stored in constants:
+            if stored.end > len(self.binary) and stored.end > stored.offset:
+                raise ModelError(
+                    f"{file_name} is cut short or is another model's: it has {len(self.binary)} "
+                    f"bytes, but Const {stored.name!r} ends at byte {stored.end}"
+                )
+
+    def array(self, stored: Stored) -> Array:
+        found = self.replaced.get(stored.name, self._decoded.get(stored.name))
+        if found is None:
+            found = decode(self.binary[stored.offset : stored.end], stored.type, stored.shape)
+            self._decoded[stored.name] = found
+        return found
+
+
+class Arrays(Mapping[str, Array]):
+    """Some constants by name, each decoded when it is asked for."""
+
+    def __init__(self, constants: Sequence[Stored], contents: Contents) -> None:
+        self._constants = {stored.name: stored for stored in constants}
+        self._contents = contents
+
+    def __getitem__(self, name: str) -> Array:
+        return self._contents.array(self._constants[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._constants
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._constants)
+
+    def __len__(self) -> int:
+        return len(self._constants)
+
+
+def _roles(layer: Layer) -> list[tuple[Port, str]]:
+    operator = registry.find(layer)
+    if operator is None:  # A Const or a Parameter.
+        return []
+    roles = [(port, operator.role(position)) for position, port in enumerate(layer.inputs)]
+    return [(port, role) for port, role in roles if role != "-"]
+
+
+def _quantised_weights(layers: Sequence[Layer], constants: Mapping[Layer, Stored]) -> set[Layer]:
+    """Integer constants, and the layers that scale and shift them back into floats."""
+    fixed = set(constants)
+    found = {layer for layer, stored in constants.items() if not stored.type.is_trainable}
+    for layer in layers:
+        sources = {port.layer for port, _ in _roles(layer)}
+        if sources and sources <= fixed:
+            fixed.add(layer)
+            if not sources.isdisjoint(found):
+                found.add(layer)
+    return found
+
+
+def _adds_a_single_bias(layer: Layer) -> bool:
+    """Whether this adds to the only channel of a product, where one number is a whole bias."""
+    return layer.kind == "add" and any(
+        port.layer.kind in CHANNEL_AXES
+        and port.dimensions[CHANNEL_AXES[port.layer.kind] :][:1] == [1]
+        for port in layer.inputs
+    )
+
+
+def trained_constants(
+    network: Network, constants: Mapping[Layer, Stored]
+) -> tuple[list[Stored], list[Stored]]:
+    """The parameters and the statistics, in order of use, by the roles that operators declare."""
+    layers = list(network.walk())
+    quantised = _quantised_weights(layers, constants)
+    # Each layer that an output's value flows from, with the roles that its own output has.
+    reached: dict[Layer, set[str]] = {layer: set() for layer in layers if layer.kind == "result"}
+    for layer in reversed(layers):
+        if layer in reached and layer not in quantised:
+            for port, role in _roles(layer):
+                role = "w" if role == "o" and _adds_a_single_bias(layer) else role
+                reached.setdefault(port.layer, set()).update(
+                    reached[layer] if role == "p" else role
+                )
+
+    # Files may list a constant long before its user, so the order comes from the users.
+    used: dict[Layer, None] = {}
+    waiting: dict[Layer, list[Layer]] = {layer: [layer] for layer in constants}
+    for layer in layers:
+        feeding = [each for port in layer.inputs for each in waiting.pop(port.layer, [])]
+        if layer.kind in ("convert", "reshape", "transpose", "fakequantize"):
+            waiting[layer] = feeding
+        else:
+            used.update(dict.fromkeys(feeding))
+    parameters, statistics = [], []
+    for layer in used:
+        stored, roles = constants[layer], reached.get(layer, set())
+        if stored.type.is_trainable and 0 not in stored.shape:
+            if "w" in roles or ("o" in roles and math.prod(stored.shape) > 1):
+                parameters.append(stored)
+            elif "s" in roles:
+                statistics.append(stored)
+    return parameters, statistics

@@ -1,0 +1,153 @@
+"""Interpolate, in its three forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from shohin.formats.openvino.registry import Integers, integers, operator, same_lengths
+from shohin.graph import ops, resize
+from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.dtypes import FLOAT32, is_float
+
+Mode = Literal["nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow"]
+Coordinates = Literal[
+    "half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"
+]
+Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
+SCALE_SLACK = np.float32(1e-6)  # Added to a scale, so that 1/3 of 9 is not rounded down to 2.
+
+
+def _padded(x: Value, begins: Integers, ends: Integers) -> Value:
+    begins, ends = ((*each, *[0] * x.rank)[: x.rank] for each in (begins, ends))
+    return ops.pad_constant(x, list(zip(begins, ends, strict=True)))
+
+
+def _nearest(x: Value, axis: int, size: int, scale: float, rule: str, rounding: Nearest) -> Value:
+    """Ties fall as they do in OpenVINO, which computes positions in float32."""
+    single = np.float32(scale)
+    positions = resize.source_positions(rule, x.shape[axis], size, single)  # type: ignore[arg-type]
+    if rounding == "simple":
+        rounding = "ceil" if scale < 1 else "floor"
+    return resize.pick(x, axis, resize.ROUNDINGS[rounding](positions.astype(np.float64)))
+
+
+def _sizes_and_scales(
+    extents: Sequence[int], target: Value, by_scales: bool
+) -> tuple[list[int], list[float]]:
+    require(target.size == len(extents), f"{target.type} does not resize {len(extents)} axes")
+    require(0 not in extents, "cannot resize an empty axis")
+    if not by_scales:
+        sizes = integers(target)
+        return sizes, [size / extent for size, extent in zip(sizes, extents, strict=True)]
+    scales = ops.known(ops.cast(target, FLOAT32)).ravel()
+    require(np.all((scales > 0) & (scales < 2**31)), f"cannot scale by {scales.tolist()}")
+    sizes = [
+        extent if scale == 1 else math.floor(np.float32(extent) * (scale + SCALE_SLACK))
+        for extent, scale in zip(extents, scales, strict=True)
+    ]
+    return sizes, scales.tolist()
+
+
+@operator("Interpolate", 11)
+def interpolate(
+    x: Value,
+    target: Value,
+    axes: Value | None = None,
+    *,
+    mode: Mode,
+    shape_calculation_mode: Literal["sizes", "scales"],
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    nearest_mode: Nearest = "round_prefer_floor",
+    antialias: bool = False,
+    pads_begin: Integers = (),
+    pads_end: Integers = (),
+    cube_coeff: float = -0.75,
+) -> Value:
+    x = _padded(x, pads_begin, pads_end)
+    listed = range(x.rank) if axes is None else [normal_axis(a, x.rank) for a in integers(axes)]
+    extents = [x.shape[axis] for axis in listed]
+    sizes, scales = _sizes_and_scales(extents, target, shape_calculation_mode == "scales")
+    require(all(0 < size < 2**24 for size in sizes), f"cannot resize to {sizes}")
+    pillow, rule = mode.endswith("pillow"), coordinate_transformation_mode
+    method = resize.Resampling(
+        "cubic" if "cubic" in mode else "linear",
+        "half_pixel" if pillow else rule,
+        cubic_coefficient=cube_coeff,
+        exclude_outside=pillow or mode == "linear",
+        antialias=pillow or (antialias and mode == "linear"),
+    )
+    changed = [
+        each for each in zip(listed, sizes, scales, strict=True) if each[1] != x.shape[each[0]]
+    ]
+    if mode == "nearest":
+        for axis, size, scale in changed:
+            x = _nearest(x, axis, size, scale, rule, nearest_mode)
+        return x
+    if not changed:
+        return x
+    require(is_float(x.dtype) or x.dtype.kind in "iu", f"cannot interpolate {x.dtype}")
+    along, sizes, scales = map(list, zip(*changed, strict=True))
+    return resize.resize(x, along, sizes, method, None if pillow else scales)
+
+
+@operator("Interpolate", 4)
+def interpolate_4(
+    x: Value,
+    sizes: Value,
+    scales: Value,
+    axes: Value | None = None,
+    *,
+    mode: Literal["nearest", "linear", "linear_onnx", "cubic"],
+    shape_calculation_mode: Literal["sizes", "scales"],
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    nearest_mode: Nearest = "round_prefer_floor",
+    antialias: bool = False,
+    pads_begin: Integers = (),
+    pads_end: Integers = (),
+    cube_coeff: float = -0.75,
+) -> Value:
+    return interpolate(
+        x,
+        sizes if shape_calculation_mode == "sizes" else scales,
+        axes,
+        mode=mode,
+        shape_calculation_mode=shape_calculation_mode,
+        coordinate_transformation_mode=coordinate_transformation_mode,
+        nearest_mode=nearest_mode,
+        antialias=antialias,
+        pads_begin=pads_begin,
+        pads_end=pads_end,
+        cube_coeff=cube_coeff,
+    )
+
+
+@operator("Interpolate", 1)
+def interpolate_1(
+    x: Value,
+    sizes: Value,
+    *,
+    axes: Integers,
+    mode: Literal["nearest", "linear", "cubic"],
+    align_corners: bool = True,
+    antialias: bool = False,
+    pads_begin: Integers = (),
+    pads_end: Integers = (),
+) -> Value:
+    same_lengths(axes=axes, sizes=integers(sizes))
+    spatial = x.rank >= 4 and sorted(axes) == list(range(2, x.rank))
+    return interpolate(
+        x,
+        sizes,
+        ops.constant(sorted(axes), np.int64),
+        mode="linear_onnx" if mode == "linear" and (spatial or x.rank < 5) else mode,
+        shape_calculation_mode="sizes",
+        coordinate_transformation_mode="align_corners" if align_corners else "asymmetric",
+        nearest_mode="simple",
+        antialias=antialias,
+        pads_begin=pads_begin,
+        pads_end=pads_end,
+    )

@@ -1,0 +1,52 @@
+"""Matrix products and attention."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from shohin.formats.openvino.registry import operator
+from shohin.graph import ops
+from shohin.graph.core import Value, require
+from shohin.graph.dtypes import BOOL, is_float
+
+
+def _swapped(x: Value) -> Value:
+    return ops.move_axis(x, -1, -2) if x.rank > 1 else x
+
+
+@operator("MatMul", roles="ww")
+def matmul(a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False) -> Value:
+    product = ops.matmul(_swapped(a) if transpose_a else a, _swapped(b) if transpose_b else b)
+    return ops.cast(product, a.dtype)
+
+
+@operator("ScaledDotProductAttention", 13, "wwwd-o")
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    scale: Value | None = None,
+    sink: Value | None = None,
+    *,
+    causal: bool = False,
+) -> Value:
+    """`sink` is one more score in each softmax, with no value behind it."""
+    require(
+        min(query.rank, key.rank, value.rank) >= 2 and query.size and is_float(query.dtype),
+        f"cannot attend with {query.type}, {key.type} and {value.type}",
+    )
+    factor = 1 / math.sqrt(query.shape[-1]) if scale is None else ops.reshape(scale, ())
+    scores = ops.matmul(query, _swapped(key)) * factor
+    if causal:
+        rows, columns = (ops.constant(np.arange(extent)) for extent in scores.shape[-2:])
+        mask = ops.expand_axis(rows, 1) >= columns
+    if mask is not None and mask.rank:
+        hidden = float(np.finfo(scores.dtype).min)
+        scores = ops.where(mask, scores, hidden) if mask.dtype == BOOL else scores + mask
+    if sink is None:
+        return ops.matmul(ops.softmax(scores), value)
+    scores = ops.concat([scores, ops.broadcast(sink, (*scores.shape[:-1], 1))], -1)
+    return ops.matmul(ops.slice_axis(ops.softmax(scores), -1, 0, -1), value)

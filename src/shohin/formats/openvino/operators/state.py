@@ -1,0 +1,75 @@
+"""Variables: tensors that persist between calls."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shohin.errors import UnsupportedError
+from shohin.formats.openvino.boundary import partial_shape
+from shohin.formats.openvino.document import Layer, Network, Port
+from shohin.formats.openvino.elements import BY_SPELLING, element_type
+from shohin.formats.openvino.registry import Scope, operator
+from shohin.formats.source import lowering
+from shohin.graph import ops
+from shohin.graph.core import Value, require
+from shohin.graph.dtypes import BOOL
+from shohin.specs import Array
+
+
+def _flag(variable: str) -> str:
+    """The name of the state that tells whether a variable has been assigned."""
+    return f"{variable}/assigned"
+
+
+def _zeros(layer: Layer) -> Array:
+    require(len(layer.outputs) == 1, "expected one output")
+    shape = partial_shape(layer.attributes.get("variable_shape", "..."))
+    if shape is None:
+        shape = tuple(Port(layer, 0).dimensions)
+    extents = [extent for extent in shape if extent is not None and extent >= 0]
+    if len(extents) < len(shape):
+        raise UnsupportedError("a variable with a free dimension is not supported")
+    spelling = layer.attributes.get("variable_type", "")
+    type = element_type(
+        spelling if spelling in BY_SPELLING else layer.outputs[0].get("precision", "")
+    )
+    return ops.known(ops.full(extents, 0, type.computed))
+
+
+def initial_state(network: Network) -> dict[str, Array]:
+    state = {}
+    outermost = set(network.layers)
+    for layer in network.walk():
+        if layer.kind in ("readvalue", "assign") and layer not in outermost:
+            raise UnsupportedError(f"{layer}: a variable inside a branch or loop is not supported")
+        if layer.kind == "readvalue":
+            name = layer.attributes["variable_id"]
+            with lowering(str(layer)):
+                state[name] = _zeros(layer)
+            state[_flag(name)] = np.zeros((), BOOL)
+    return state
+
+
+@operator("ReadValue", 3, "d")
+def read_value(
+    initial: Value | None = None,
+    *,
+    scope: Scope,
+    variable_id: str,
+    variable_type: str = "",  # These two are read by initial_state.
+    variable_shape: str = "",
+) -> Value:
+    stored = scope.tensors[variable_id]
+    if initial is None:
+        return stored
+    require(initial.type == stored.type, f"{initial.type} cannot start a variable of {stored.type}")
+    return ops.where(scope.tensors[_flag(variable_id)], stored, initial)
+
+
+@operator("Assign", 3)
+def assign(x: Value, *, scope: Scope, variable_id: str) -> Value:
+    if _flag(variable_id) in scope.tensors:
+        expected = scope.tensors[variable_id].type
+        require(x.type == expected, f"cannot assign {x.type} to a variable of {expected}")
+        scope.updates.update({variable_id: x, _flag(variable_id): ops.constant(True)})
+    return x
