@@ -1,0 +1,103 @@
+"""What must hold of a model before it is lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shohin.errors import ModelError, UnsupportedError
+from shohin.formats.source import lowering
+from shohin.formats.tflite.model import Model, Operator, Subgraph
+from shohin.formats.tflite.operators import COMPLEX_OPERATORS
+from shohin.formats.tflite.registry import OPERATORS, REDUNDANT_OPTIONS, Kind
+from shohin.graph.core import require
+
+MAXIMUM_NESTING = 32
+MAXIMUM_OPERATORS = 2**20  # Counting a subgraph once for each place that calls it.
+
+
+def describe(subgraph: Subgraph, operator: Operator) -> str:
+    """Operators have no names, so each goes by its first output's."""
+    named = [subgraph.tensors[index].name for index in operator.outputs[:1]]
+    return " ".join([operator.kind, *map(repr, named)])
+
+
+def check(model: Model) -> None:
+    subgraphs = [model.subgraphs[number] for number in model.reachable()]
+    obstacles = {each for subgraph in subgraphs for each in _obstacles(subgraph)}
+    for index in (*model.main.inputs, *model.main.outputs):
+        if (name := model.main.tensors[index].type_name) in ("COMPLEX64", "RESOURCE"):
+            obstacles.add(f"{name} inputs and outputs")
+    if obstacles:
+        raise UnsupportedError(f"Shohin does not support: {', '.join(sorted(obstacles))}")
+    _operator_count(model, 0, (), {})
+    for subgraph in subgraphs:
+        _check_order(subgraph)
+
+
+def _obstacles(subgraph: Subgraph) -> Iterator[str]:
+    used = {*subgraph.inputs, *subgraph.outputs}
+    for operator in subgraph.operators:
+        touched = [*operator.given, *operator.outputs]
+        used.update(touched)
+        definition = OPERATORS.get(operator.kind)
+        if definition is None:
+            yield operator.kind if operator.kind.isprintable() else repr(operator.kind)
+            continue
+        if operator.has_newer_options:
+            yield f"{operator.kind} with options from a newer schema"
+        for name in operator.chosen - definition.options.keys() - REDUNDANT_OPTIONS:
+            yield f"{operator.kind} with {name}={operator.options[name]!r}"
+        types = {subgraph.tensors[index].type_name for index in touched}
+        if "COMPLEX64" in types and operator.kind not in COMPLEX_OPERATORS:
+            yield f"{operator.kind} of complex numbers"
+        if "RESOURCE" in types and definition.kind != Kind.RAW:
+            yield f"{operator.kind} of resource handles"
+    yield from filter(None, (subgraph.tensors[index].obstacle for index in used))
+
+
+def _operator_count(
+    model: Model, number: int, callers: tuple[int, ...], counts: dict[int, tuple[int, int]]
+) -> tuple[int, int]:
+    """How many operators lowering a subgraph visits, and how deep its calls nest."""
+    require(number not in callers, f"subgraph {number} calls itself")
+    if number not in counts and len(callers) <= MAXIMUM_NESTING:
+        operators = model.subgraphs[number].operators
+        called = [each for operator in operators for each in operator.subgraphs]
+        inner = [_operator_count(model, each, (*callers, number), counts) for each in called]
+        # A loop's condition is lowered twice, and so may be a branch.
+        total = len(operators) + 2 * sum(count for count, _ in inner)
+        counts[number] = total, 1 + max((depth for _, depth in inner), default=0)
+    total, depth = counts.get(number, (0, 1))
+    if len(callers) + depth > MAXIMUM_NESTING or total > MAXIMUM_OPERATORS:
+        raise ModelError(
+            f"the model exceeds {MAXIMUM_OPERATORS} operators, or nests {MAXIMUM_NESTING} deep"
+        )
+    return total, depth
+
+
+def _check_order(subgraph: Subgraph) -> None:
+    """Operators run in the order listed, which also rules out cycles."""
+    tensors = subgraph.tensors
+    require(len(set(subgraph.inputs)) == len(subgraph.inputs), "a tensor is an input twice")
+    written = set(subgraph.inputs)
+
+    def require_ready(index: int) -> None:
+        tensor = tensors[index]
+        require(
+            index in written or tensor.stored is not None or tensor.is_variable or not tensor.size,
+            f"tensor {tensor.name!r} is read before anything writes it",
+        )
+
+    for operator in subgraph.operators:
+        with lowering(describe(subgraph, operator)):
+            OPERATORS[operator.kind].check(operator)
+            for index in operator.given:
+                require_ready(index)
+            for index in operator.outputs:
+                require(
+                    index not in written and not tensors[index].is_variable,
+                    f"tensor {tensors[index].name!r} is written twice",
+                )
+                written.add(index)
+    for index in subgraph.outputs:
+        require_ready(index)

@@ -1,0 +1,96 @@
+"""Putting other weights into a model, and following a change in the number of classes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from shohin.errors import InputError, UnsupportedError
+from shohin.formats.tflite.calibration import settle_biases, tied_groups, with_reals
+from shohin.formats.tflite.draft import Draft
+from shohin.formats.tflite.lowering import Frame, Lowering
+from shohin.formats.tflite.model import Model, Subgraph
+from shohin.formats.tflite.parameters import Parameters
+from shohin.formats.tflite.state import zero_state
+from shohin.formats.tflite.storage import decode, with_contents
+from shohin.graph import ops
+from shohin.graph.core import replaced
+from shohin.graph.dtypes import FLOAT32
+from shohin.graph.staging import ValueNeeded
+from shohin.specs import Array, Shape
+
+
+def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
+    """Quantised weights are rounded at once, so the model stays whole before it is calibrated."""
+    parameters = Parameters(model).tensors
+    if unknown := [name for name in arrays if name not in parameters]:
+        raise InputError(f"the model has no parameter {unknown[0]!r}")
+    resized = {
+        name: (parameters[name].shape, array.shape)
+        for name, array in arrays.items()
+        if array.shape != parameters[name].shape
+    }
+    for name, (old, new) in resized.items():
+        if len(old) != len(new) or parameters[name] not in model.main.tensors:
+            raise InputError(f"{name!r} has the shape {list(old)}, which cannot become {list(new)}")
+    for number in model.reachable():
+        subgraph = model.subgraphs[number]
+        draft = Draft(subgraph)
+        tied = {index for group in tied_groups(subgraph) if len(group) > 1 for index in group}
+        for index, tensor in enumerate(subgraph.tensors):
+            if tensor.name in arrays:
+                draft.tensors[index] = with_reals(tensor, arrays[tensor.name], index in tied)
+        settle_biases(draft)
+        model = model.with_subgraph(number, draft.finished())
+    return _follow_shapes(model, resized) if resized else model
+
+
+def _follow_shapes(model: Model, resized: Mapping[str, tuple[Shape, Shape]]) -> Model:
+    extents = {
+        a: b for old, new in resized.values() for a, b in zip(old, new, strict=True) if a != b
+    }
+    changed = [index for index, each in enumerate(model.main.tensors) if each.name in resized]
+    model = model.with_subgraph(0, _with_new_reshapes(model.main, changed, extents))
+    main = model.main
+    # Stand-ins keep the weights from being unpacked and folded only to learn their shapes.
+    stand_ins = {
+        name: ops.argument(tensor.shape, FLOAT32)
+        for name, tensor in Parameters(model).tensors.items()
+    }
+    state = {name: ops.constant(array) for name, array in zero_state(model).items()}
+    inputs = [ops.argument(main.tensors[n].shape, main.tensors[n].dtype) for n in main.inputs]
+    try:
+        frame = Frame(Lowering(model, stand_ins, state), main, inputs)
+    except ValueNeeded as needed:
+        raise UnsupportedError(f"cannot change the number of classes: {needed}") from None
+    draft = Draft(main)
+    for index in main.downstream(changed) - set(changed):
+        tensor, shape = main.tensors[index], frame.value(index).shape
+        if shape != tensor.shape:
+            free = tensor.signature if len(shape) == len(tensor.shape) else shape
+            signature = tuple(-1 if old < 0 else new for old, new in zip(free, shape, strict=True))
+            draft.edit(index, shape=shape, signature=signature)
+    return model.with_subgraph(0, draft.finished())
+
+
+def _with_new_extent(shape: Shape, extents: Mapping[int, int]) -> Shape:
+    """The last extent that equals the old number of classes is taken to be it."""
+    axes = [axis for axis, extent in enumerate(shape) if extent in extents]
+    return replaced(shape, axes[-1], extents[shape[axes[-1]]]) if axes else shape
+
+
+def _with_new_reshapes(main: Subgraph, changed: list[int], extents: Mapping[int, int]) -> Subgraph:
+    draft, affected = Draft(main), main.downstream(changed)
+    for position, operator in enumerate(main.operators):
+        if operator.kind != "RESHAPE" or operator.inputs[0] not in affected:
+            continue
+        if stated := operator.options.get("new_shape"):
+            options = {**operator.options, "new_shape": _with_new_extent(stated, extents)}
+            draft.operators[position] = replace(operator, options=options)
+        for tensor in (main.tensors[index] for index in operator.inputs[1:]):
+            if tensor.stored is not None and len(tensor.shape) == 1:
+                shape = _with_new_extent(tuple(decode(tensor).tolist()), extents)
+                draft.replace_input(position, 1, with_contents(tensor, np.array(shape)))
+    return draft.finished()

@@ -1,0 +1,168 @@
+"""A parsed file. Everything here is immutable, and stored bytes are views of the file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shohin.graph.core import replaced
+from shohin.specs import Array, DType, Shape
+
+ABSENT = -1  # The tensor number of an optional input that is left out.
+PACKED_BITS = {
+    np.dtype(ml_dtypes.int4): 4,
+    np.dtype(ml_dtypes.uint4): 4,
+    np.dtype(ml_dtypes.int2): 2,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """real = (raw - zero_point) * scale: float32 and int64 vectors, of one element or a channel."""
+
+    scale: Array
+    zero_point: Array
+    axis: int = 0
+
+    @property
+    def per_channel(self) -> bool:
+        return self.scale.size > 1
+
+    def shaped(self, rank: int) -> tuple[Array, Array]:
+        """The scale and the zero point, ready to broadcast against a tensor of this rank."""
+        shape = replaced((1,) * rank, self.axis, -1) if self.per_channel else ()
+        return self.scale.reshape(shape), self.zero_point.reshape(shape)
+
+    def matches(self, other: Affine | None) -> bool:
+        return (
+            other is not None
+            and np.array_equal(self.scale, other.scale)
+            and np.array_equal(self.zero_point, other.zero_point)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """One level of a sparse tensor: `size` cells, or compressed rows if it has `segments`."""
+
+    size: int
+    segments: Array | None = None
+    indices: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsity:
+    """Levels walk the axes in `order`. Axis rank + n walks inside the blocks of `blocked[n]`."""
+
+    order: Shape
+    blocked: Shape
+    levels: tuple[Level, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str  # Unique in the model: a repeated or empty name gets a suffix.
+    number: int  # The file's tensor that this one is written as, or as a copy of.
+    shape: Shape
+    signature: Shape  # The shape with -1 for each free dimension.
+    dtype: DType
+    type_name: str
+    quantization: Affine | None = None
+    stored: Array | None = None  # A constant's bytes.
+    sparsity: Sparsity | None = None
+    is_variable: bool = False
+    obstacle: str | None = None  # Why Shohin cannot use this tensor.
+    edited: bool = False
+    unrounded: Array | None = None  # The floats that a trained, quantised constant stands for.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Wider integers are left out: they mean real numbers only as a layer's bias."""
+        return self.quantization is not None and self.dtype.itemsize <= 2
+
+    @property
+    def affine(self) -> Affine:
+        assert self.quantization is not None
+        return self.quantization
+
+    @property
+    def scale(self) -> float:
+        return float(self.affine.scale[0])
+
+    @property
+    def zero_point(self) -> int:
+        return int(self.affine.zero_point[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    kind: str  # The schema's name, or a custom operator's own after "custom ".
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    chosen: frozenset[str] = frozenset()  # The options that are not at their default.
+    has_newer_options: bool = False  # The options table has fields beyond the schema we know.
+
+    @property
+    def given(self) -> list[int]:
+        return [index for index in self.inputs if index != ABSENT]
+
+    @property
+    def subgraphs(self) -> list[int]:
+        return [value for name, value in self.options.items() if name.endswith("subgraph_index")]
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    tensors: tuple[Tensor, ...]
+    operators: tuple[Operator, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def downstream(self, tensors: Iterable[int]) -> set[int]:
+        """These tensors, and all that are computed from them."""
+        found = set(tensors)
+        for operator in self.operators:
+            if not found.isdisjoint(operator.inputs):
+                found.update(operator.outputs)
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    contents: memoryview
+    subgraphs: tuple[Subgraph, ...]
+    input_aliases: Mapping[int, tuple[str, ...]]  # Signature names, for the first subgraph.
+    output_aliases: Mapping[int, tuple[str, ...]]
+    metadata: Mapping[str, Array]
+
+    @property
+    def identifier(self) -> bytes:
+        return bytes(self.contents[4:8])
+
+    @property
+    def main(self) -> Subgraph:
+        return self.subgraphs[0]
+
+    def reachable(self, roots: Iterable[int] = (0,)) -> list[int]:
+        """These subgraphs, then those that they call."""
+        found = list(dict.fromkeys(roots))
+        seen = set(found)
+        for number in found:
+            called = {each for step in self.subgraphs[number].operators for each in step.subgraphs}
+            found.extend(sorted(called - seen))
+            seen |= called
+        return found
+
+    def with_subgraph(self, number: int, subgraph: Subgraph) -> Model:
+        subgraphs = (*self.subgraphs[:number], subgraph, *self.subgraphs[number + 1 :])
+        return replace(self, subgraphs=subgraphs)

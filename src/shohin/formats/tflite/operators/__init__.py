@@ -1,0 +1,27 @@
+"""The operators, by family. Importing a module registers its functions."""
+
+from shohin.formats.tflite.operators import (
+    arithmetic,
+    control,
+    detection,
+    indexing,
+    layers,
+    movement,
+    recurrent,
+    reductions,
+    spectra,
+)
+from shohin.formats.tflite.operators.spectra import COMPLEX_OPERATORS
+
+__all__ = [
+    "COMPLEX_OPERATORS",
+    "arithmetic",
+    "control",
+    "detection",
+    "indexing",
+    "layers",
+    "movement",
+    "recurrent",
+    "reductions",
+    "spectra",
+]

@@ -1,0 +1,94 @@
+"""Branches, loops and resource variables.
+
+Subgraphs are called on real numbers. The variables that they touch are carried beside them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from shohin.formats.tflite.registry import Kind, Layer, operator, raw
+from shohin.formats.tflite.state import resource_name
+from shohin.graph import ops
+from shohin.graph.core import Value, require
+from shohin.graph.dtypes import BOOL, is_float
+
+
+def _call(layer: Layer, number: int, names: Sequence[str], *values: Value) -> list[Value]:
+    """Call a subgraph as a pure function, from and to the named variables and then the rest."""
+    run, before = layer.run, layer.run.state
+    run.state = {**before, **dict(zip(names, values, strict=False))}
+    try:
+        results = run.call(number, values[len(names) :], layer.is_trained)
+        widened = [ops.widen(each) if is_float(each.dtype) else each for each in results]
+        return [*(run.state[name] for name in names), *widened]
+    finally:
+        run.state = before
+
+
+def _commit(layer: Layer, names: Sequence[str], results: Sequence[Value]) -> Sequence[Value]:
+    layer.run.state.update(zip(names, results, strict=False))
+    return results[len(names) :]
+
+
+@operator("IF")
+def branch(
+    layer: Layer,
+    condition: Value,
+    *inputs: Value,
+    then_subgraph_index: int,
+    else_subgraph_index: int,
+) -> Sequence[Value]:
+    numbers = (then_subgraph_index, else_subgraph_index)
+    names = layer.run.state_touched(numbers)
+    arguments = [*(layer.run.state[name] for name in names), *inputs]
+    then, otherwise = (partial(_call, layer, number, names, *arguments) for number in numbers)
+    require(condition.dtype == BOOL and condition.size == 1, f"{condition.type} is no condition")
+    if condition.array is None:
+        first, second = ([each.type for each in body()] for body in (then, otherwise))
+        if first != second:
+            condition = ops.constant(ops.known(condition))
+    return _commit(layer, names, ops.branch(condition, then, otherwise))
+
+
+@operator("WHILE")
+def loop(
+    layer: Layer, *inputs: Value, cond_subgraph_index: int, body_subgraph_index: int
+) -> Sequence[Value]:
+    names = layer.run.state_touched((cond_subgraph_index, body_subgraph_index))
+
+    def test(*carried: Value) -> list[Value]:
+        results = _call(layer, cond_subgraph_index, names, *carried)
+        require(len(results) == len(names) + 1, "a loop's condition must have one output")
+        return [results[-1], *results[:-1], *carried[len(names) :]]
+
+    def turn(*carried: Value) -> list[Value]:
+        return test(*_call(layer, body_subgraph_index, names, *carried))
+
+    condition, *carried = test(*(layer.run.state[name] for name in names), *inputs)
+    return _commit(layer, names, ops.while_loop(turn, condition, carried))
+
+
+@operator("CALL_ONCE", kind=Kind.RAW)
+def call_once(layer: Layer, *, init_subgraph_index: int) -> list[Value]:
+    """Its subgraph has already given the variables their first values."""
+    return []
+
+
+@operator("VAR_HANDLE", kind=Kind.RAW)
+def variable_handle(layer: Layer, *, container: str | None, shared_name: str | None) -> Value:
+    """Readers and writers look the name up themselves, so the handle holds nothing."""
+    return ops.full((), 0, layer.output.dtype)
+
+
+@operator("READ_VARIABLE", kind=Kind.RAW)
+def read_variable(layer: Layer, handle: Value) -> Value:
+    return layer.run.state[resource_name(layer.subgraph, layer.operator.inputs[0])]
+
+
+@operator("ASSIGN_VARIABLE", kind=Kind.RAW)
+def assign_variable(layer: Layer, handle: Value, value: Value) -> list[Value]:
+    name = resource_name(layer.subgraph, layer.operator.inputs[0])
+    layer.assign(name, raw(value, layer.input(1)))
+    return []
