@@ -2,26 +2,41 @@
 
 import ctypes
 import mmap
+import platform
+from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from shohin.codegen.function import Function
 from shohin.codegen.linker import link
 from shohin.codegen.llvm import compile_object
 from shohin.codegen.target import TARGETS, host_target
+from tests.emulation import emulated_call
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
-def runnable_targets():
-    """The names in TARGETS that this processor can run."""
+def _tested_targets():
     host = host_target()
-    return [name for name, target in TARGETS.items() if target.features <= host.features]
+    found = {name: each for name, each in TARGETS.items() if each.features <= host.features}
+    # Without AVX-512, its tile shapes still run: LLVM cuts the vectors into ones that exist.
+    found.setdefault("avx512", replace(host, vector_bytes=64, registers=32))
+    found.setdefault("neon", TARGETS["neon"])  # Under qemu.
+    return found
+
+
+TESTED_TARGETS = _tested_targets()
+every_target = pytest.mark.parametrize("target", TESTED_TARGETS.values(), ids=TESTED_TARGETS)
 
 
 def load_function(text, target):
     """Compile to a callable that takes a list of arrays, and then the task and the thread."""
     image, (entry,) = link([compile_object(text, target)])
+    if target.architecture != platform.machine():
+        return lambda arrays, task=0, thread=0: emulated_call(
+            target.architecture, image, entry, arrays, task, thread
+        )
     memory = mmap.mmap(-1, len(image), prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
     memory.write(image)
 

@@ -8,8 +8,8 @@ import pytest
 from shohin.codegen import mathematics
 from shohin.codegen.linker import link
 from shohin.codegen.llvm import compile_object
-from shohin.codegen.target import TARGETS
-from tests.native import edge_values, map_source, run_map, runnable_targets
+from shohin.codegen.target import TARGETS, host_target
+from tests.native import edge_values, every_target, map_source, run_map
 
 # Each function's reference, and the most units in the last place that it may be off by.
 UNARY = {
@@ -24,7 +24,6 @@ UNARY = {
     "cos": (np.cos, 3),
     "atan": (np.arctan, 2.5),
 }
-every_target = pytest.mark.parametrize("target", runnable_targets())
 every_float = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
@@ -64,7 +63,7 @@ def assert_within_places(found, reference, operands, places):
 def test_unary_functions_are_accurate_everywhere(name, dtype, target):
     reference, places = UNARY[name]
     x = arguments(dtype)
-    found = run_map(getattr(mathematics, name), [x], TARGETS[target])
+    found = run_map(getattr(mathematics, name), [x], target)
     assert_within_places(found, reference, [x], places)
 
 
@@ -91,14 +90,14 @@ def test_power_is_accurate_up_to_overflow(dtype, target):
     exponent = random.uniform(-1.2, 1.1, base.size) * np.log(np.finfo(dtype).max) / np.log(base)
     base[::3], exponent[::3] = -base[::3], np.round(exponent[::3])
     operands = pairs(dtype, base, exponent)
-    found = run_map(mathematics.power, operands, TARGETS[target])
+    found = run_map(mathematics.power, operands, target)
     assert_within_places(found, precise_power, operands, 3)
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, 0.5, -1])
 def test_power_with_a_known_exponent(exponent):
     x = arguments(np.float32, 1000)
-    target = TARGETS[runnable_targets()[-1]]
+    target = host_target()
     found = run_map(lambda base: mathematics.power(base, base.like(exponent)), [x], target)
     assert_within_places(found, np.power, [x, np.full_like(x, exponent)], 3)
 
@@ -109,14 +108,14 @@ def test_remainder_is_exact(dtype, target):
     random = np.random.default_rng(0)
     scales = np.repeat([1, np.finfo(dtype).smallest_normal], 5000)
     operands = pairs(dtype, *(random.normal(size=10_000) * scales * each for each in (30, 0.1)))
-    found = run_map(mathematics.remainder, operands, TARGETS[target])
+    found = run_map(mathematics.remainder, operands, target)
     assert_within_places(found, np.fmod, operands, 0)
 
 
 @pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "erf", "log", "sin"])
 @pytest.mark.parametrize("lanes", [1, 3, 13])
 def test_the_number_of_lanes_changes_no_result(name, lanes):
-    x, target = arguments(np.float32, 100), TARGETS[runnable_targets()[-1]]
+    x, target = arguments(np.float32, 100), host_target()
     function = getattr(mathematics, name)
     expected = run_map(function, [x], target)
     np.testing.assert_array_equal(run_map(function, [x], target, lanes), expected)
@@ -127,7 +126,7 @@ def test_the_number_of_lanes_changes_no_result(name, lanes):
 @pytest.mark.parametrize(("name", "lowest"), [("tanh", -1), ("erf", -1), ("sigmoid", 0)])
 def test_saturating_functions_reach_their_limits_and_never_pass_them(name, lowest, dtype, target):
     x = np.concatenate([[-np.inf, -1e4, 50, np.inf], np.linspace(-20, 20, 100_000)]).astype(dtype)
-    found = run_map(getattr(mathematics, name), [x], TARGETS[target])
+    found = run_map(getattr(mathematics, name), [x], target)
     assert found[:4].tolist() == [lowest, lowest, 1, 1]
     assert (found.min(), found.max()) == (lowest, 1)
 

@@ -8,9 +8,9 @@ import pytest
 from shohin.codegen import scalar
 from shohin.codegen.linker import link
 from shohin.codegen.llvm import compile_object
-from shohin.codegen.target import TARGETS
+from shohin.codegen.target import TARGETS, host_target
 from shohin.graph.elementwise import FUNCTIONS, Cast, Map
-from tests.native import edge_values, map_source, run_map, runnable_targets
+from tests.native import edge_values, every_target, map_source, run_map
 
 DTYPES = [np.dtype(code) for code in "? i1 u1 i2 u2 i4 u4 i8 u8 f4 f8".split()]  # noqa: SIM905
 APPROXIMATE = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "atan"}
@@ -40,12 +40,12 @@ def test_every_function_of_the_graph_has_code():
     assert scalar.FUNCTIONS.keys() == FUNCTIONS.keys()
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@every_target
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_at_the_edges(name, target):
     for dtype in dtypes_of(name):
         operands = operands_of(name, dtype)
-        found = run_map(scalar.FUNCTIONS[name], operands, TARGETS[target], lanes=7)
+        found = run_map(scalar.FUNCTIONS[name], operands, target, lanes=7)
         with np.errstate(all="ignore"):
             expected = Map(name).evaluate(*operands)
         assert found.dtype == expected.dtype
@@ -59,12 +59,12 @@ def test_functions_at_the_edges(name, target):
             np.testing.assert_array_equal(np.signbit(found[zero]), np.signbit(expected[zero]))
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@every_target
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts_at_the_edges(source, target):
     x = np.tile(edge_values(source), 5)
     for dtype in DTYPES:
-        found = run_map(lambda x, dtype=dtype: scalar.cast(x, dtype), [x], TARGETS[target], 8)
+        found = run_map(lambda x, dtype=dtype: scalar.cast(x, dtype), [x], target, 8)
         with np.errstate(all="ignore"):
             np.testing.assert_array_equal(found, Cast(dtype).evaluate(x), str(dtype), strict=True)
 
@@ -74,7 +74,7 @@ def test_casts_at_the_edges(source, target):
 def test_extremes_with_a_known_operand_keep_nan(name, bound):
     x, function = edge_values(np.float32), scalar.FUNCTIONS[name]
     for order in (lambda x: function(x, x.like(bound)), lambda x: function(x.like(bound), x)):
-        found = run_map(order, [x], TARGETS[runnable_targets()[-1]])
+        found = run_map(order, [x], host_target())
         np.testing.assert_array_equal(found, FUNCTIONS[name].meaning(x, np.float32(bound)))
 
 

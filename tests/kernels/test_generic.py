@@ -4,14 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from shohin.codegen.target import TARGETS
 from shohin.graph.core import TensorType
 from shohin.graph.indexing import CheckIndex, Compact, Gather, Scatter, Suppress
 from shohin.graph.reduction import Argsort, Cumulative
 from shohin.kernels.contract import Machine, round_up
 from shohin.kernels.generic import generic_kernel
 from shohin.runtime.abi import ALIGNMENT
-from tests.native import edge_values, load_function, runnable_targets
+from tests.native import TESTED_TARGETS, edge_values, load_function
 
 FENCE, FILL = 256, 0x5A
 COMPUTE_TYPES = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"]
@@ -27,9 +26,9 @@ SLICINGS = [
 ]
 
 
-@pytest.fixture(params=runnable_targets())
+@pytest.fixture(params=TESTED_TARGETS)
 def machine(request):
-    return Machine(TARGETS[request.param], threads=3)
+    return Machine(TESTED_TARGETS[request.param], threads=3)
 
 
 @pytest.fixture
