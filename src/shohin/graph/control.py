@@ -7,7 +7,7 @@ graph, a region: the values it captured are its last inputs, and the last inputs
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -267,3 +267,12 @@ def scan(
         return [*results[:count], *(reshape(each, (1, *each.shape)) for each in results[count:])]
     operation = Scan(region, count, len(sequences), length)
     return list(apply_many(operation, *carried, *sequences, *captured))
+
+
+def with_regions(operation: Primitive, change: Callable[[Graph], Graph]) -> Primitive:
+    """The operation with each of its regions, if it has any, changed."""
+    if isinstance(operation, If):
+        return If(change(operation.then), change(operation.otherwise))
+    if isinstance(operation, While | Scan):
+        return replace(operation, body=change(operation.body))
+    return operation

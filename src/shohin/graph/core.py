@@ -75,10 +75,11 @@ class Primitive:
         """The gradients for all inputs. Primitives with several outputs override this."""
         (cotangent,) = cotangents
         assert cotangent is not None
+        # Weights first: a layer's input is then free to be overwritten by its own gradient.
         return [
-            self.gradient(node, cotangent, position) if needed else None
-            for position, needed in enumerate(wanted)
-        ]
+            self.gradient(node, cotangent, position) if wanted[position] else None
+            for position in reversed(range(len(wanted)))
+        ][::-1]
 
 
 @dataclass(frozen=True, eq=False)

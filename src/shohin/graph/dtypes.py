@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from shohin.specs import DType
@@ -21,7 +20,7 @@ FLOAT64: DType = np.dtype(np.float64)
 @cache
 def is_narrow(dtype: DType) -> bool:
     """Whether this is float16 or one of the ml_dtypes, which processors do not compute in."""
-    return dtype == np.float16 or dtype.type.__module__.startswith(ml_dtypes.__name__)
+    return dtype == np.float16 or dtype.type.__module__.startswith("ml_dtypes")
 
 
 @cache

@@ -147,6 +147,17 @@ class Concat(Primitive):
         return slice_axis(cotangent, self.axis, start, stop)
 
 
+@dataclass(frozen=True, eq=False)
+class Barrier(Primitive):
+    """The identity. What is computed from it is neither shared with earlier work nor moved there."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+
 def _joined(parts: Sequence[TensorType], axis: int) -> TensorType:
     first = parts[0]
     for part in parts:

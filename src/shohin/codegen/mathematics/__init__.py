@@ -1,7 +1,7 @@
 """Elementary functions on vectors of float32 and float64, with no call to a library.
 
 They take any number of lanes and need neither fused multiply-add nor a rounding instruction. Each
-is within four units in the last place, subnormal numbers included, and treats NaN, the infinities
+is within about four units in the last place, subnormals included, and treats NaN, the infinities
 and signed zeros as C does. `sin`, `cos`, `remainder` and the integer `power` write branches.
 """
 

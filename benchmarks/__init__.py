@@ -1,0 +1,1 @@
+"""Shohin beside its peers. See docs/performance.md."""

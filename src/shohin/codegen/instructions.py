@@ -1,0 +1,74 @@
+"""Vector operations whose best form depends on the instruction set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shohin.codegen.function import Function
+from shohin.codegen.vector import Vector
+
+INT32 = np.dtype(np.int32)
+
+
+def add_products(total: Vector, a: Vector, b: Vector) -> Vector:
+    """total + a * b. Factors of int16 are widened, `products_per_lane` of them to each lane."""
+    if a.dtype == total.dtype:
+        return a.multiply_add(b, total)
+    if a.lanes == total.lanes:
+        return total + a.convert(total.dtype) * b.convert(total.dtype)
+    code, features = total.code, total.code.target.features
+    name, needs = {
+        4: ("llvm.x86.sse2.pmadd.wd", "sse2"),
+        8: ("llvm.x86.avx2.pmadd.wd", "avx2"),
+        16: ("llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
+    }.get(total.lanes, ("", "none"))
+    if needs in features:
+        # LLVM merges the addition into vpdpwssd where the processor has VNNI.
+        return total + code.call(name, [a, b], INT32, total.lanes)
+    products = a.convert(total.dtype) * b.convert(total.dtype)
+    even, odd = (products.shuffle(range(first, a.lanes, 2)) for first in (0, 1))
+    return total + (even + odd)
+
+
+def transpose_square(rows: Sequence[Vector]) -> list[Vector]:
+    """Transpose n vectors of n lanes, n a power of two, by swapping ever larger blocks."""
+    rows, lanes, block = list(rows), len(rows), 1
+    while block < lanes:
+        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
+        high = [pick + block for pick in low]
+        for row in range(lanes):
+            if not row & block:
+                a, b = rows[row], rows[row + block]
+                rows[row], rows[row + block] = a.shuffle(low, b), a.shuffle(high, b)
+        block *= 2
+    return rows
+
+
+def interleave(rows: Sequence[Vector]) -> Vector:
+    """One long vector: lane 0 of every row, then lane 1 of every row, and so on."""
+    lanes, parts = rows[0].lanes, list(rows)
+    while len(parts) > 1:
+        parts += parts[-1:] * (len(parts) % 2)
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    return parts[0].shuffle(
+        [row * lanes + lane for lane in range(lanes) for row in range(len(rows))]
+    )
+
+
+def fold_lanes(value: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Combine all lanes into one, in a fixed order."""
+    if value.lanes == 1:
+        return value
+    half = value.lanes // 2
+    result = fold_lanes(combine(value.first(half), value.shuffle(range(half, 2 * half))), combine)
+    return combine(result, value.lane(value.lanes - 1)) if value.lanes % 2 else result
+
+
+def pause(code: Function) -> None:
+    """Tell the processor that this is a spin loop."""
+    # On Arm, `yield` does nothing on most cores, while `isb` really waits.
+    instruction = "pause" if code.target.is_x86 else "isb"
+    code.write(f'call void asm sideeffect "{instruction}", ""()')

@@ -1,0 +1,1 @@
+"""From a file and options to a program. `client` is light; the rest loads only on a cache miss."""

@@ -1,0 +1,165 @@
+"""From a planned graph to a program: machine code, constants and the table of steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from shohin.codegen import linker, llvm, scheduler
+from shohin.codegen.target import Target
+from shohin.compiler.pipeline import Planned
+from shohin.graph.core import Value
+from shohin.kernels import layout
+from shohin.kernels.contract import Kernel
+from shohin.kernels.map import MapKernel
+from shohin.plan.steps import Jump, Label, Run
+from shohin.plan.views import Buffer
+from shohin.runtime import abi, program
+from shohin.runtime.program import Port, Program, Region, Step
+from shohin.specs import Array
+
+_SHARED_BYTES = 32768  # A larger constant is stored apart, for all programs to share.
+PAGED_CHUNK = 1 << 17  # Elements of a paged variable that are updated before they are released.
+
+SaveWeights = Callable[[memoryview], str]  # Stores a constant, and gives its name.
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+@lru_cache(maxsize=2048)
+def _kernel_object(kernel: Kernel) -> bytes:
+    return llvm.compile_object(kernel.source(), kernel.machine.target)
+
+
+@lru_cache(maxsize=8)
+def _scheduler_objects(target: Target) -> list[bytes]:
+    return [
+        llvm.compile_object(each(target), target) for each in (scheduler.driver, scheduler.worker)
+    ]
+
+
+class _Assembler:
+    def __init__(self, planned: Planned, save: SaveWeights, paged: Collection[str]) -> None:
+        self.planned, self.save, self.paged = planned, save, paged
+        self.constants = bytearray()
+        self.regions: dict[Region, int] = {}
+        self.kernels: dict[Kernel, int] = {}
+        self._places: dict[Buffer, tuple[int, int]] = {}
+        self._small: dict[bytes, int] = {}
+
+    def _listed(self, region: Region) -> tuple[int, int]:
+        return self.regions.setdefault(region, program.FIRST_LISTED + len(self.regions)), 0
+
+    def _store(self, buffer: Buffer) -> tuple[int, int]:
+        if buffer.variable is not None:
+            return self._listed(Region(True, buffer.variable, buffer.bytes))
+        assert buffer.contents is not None
+        contents = raw_bytes(buffer.contents)
+        if buffer.bytes >= _SHARED_BYTES:
+            return self._listed(Region(False, self.save(contents), buffer.bytes))
+        if (small := bytes(contents)) not in self._small:
+            self._small[small] = len(self.constants)
+            self.constants += small + bytes(-len(small) % abi.ALIGNMENT)
+        return program.OWN_CONSTANTS, self._small[small]
+
+    def locate(self, buffer: Buffer, offset: int = 0) -> tuple[int, int]:
+        holder, start = self.planned.arena.address(buffer)
+        if holder is None:
+            return program.ARENA, start + offset
+        if holder not in self._places:
+            self._places[holder] = self._store(holder)
+        return self._places[holder][0], self._places[holder][1] + offset
+
+    def _kernel_step(self, run: Run, kernel: Kernel, arguments: list[tuple[int, int]]) -> Step:
+        number = self.kernels.setdefault(kernel, len(self.kernels))
+        name = type(kernel).__name__.removesuffix("Kernel")
+        details = tuple(run.origins), kernel.operations, run.complaint
+        return Step(abi.KERNEL, number, kernel.tasks, arguments, name, *details)
+
+    def steps(self, step: Run | Jump) -> Iterator[Step]:
+        """Jumps still lack their targets, and kernels have numbers in place of entries."""
+        views = [access.view for access in step.accesses]
+        arguments = [
+            self.locate(a.buffer, a.view.offset * a.view.dtype.itemsize) for a in step.accesses
+        ]
+        if isinstance(step, Jump):
+            yield Step(abi.JUMP_UNLESS if arguments else abi.JUMP, 0, 0, arguments)
+            return
+        if step.is_copy and arguments[0] == arguments[1]:
+            return
+        holders = [self.planned.arena.address(access.buffer)[0] for access in step.accesses]
+        paged = [n for n, each in enumerate(holders) if each and each.variable in self.paged]
+        if not paged:
+            yield self._kernel_step(step, step.kernel, arguments)
+            return
+        assert isinstance(step.kernel, MapKernel)
+        for start in range(0, step.kernel.size, PAGED_CHUNK):
+            kernel = _shortened(step.kernel, min(PAGED_CHUNK, step.kernel.size - start))
+            moved = [
+                (region, offset + start * view.dtype.itemsize * view.is_dense)
+                for (region, offset), view in zip(arguments, views, strict=True)
+            ]
+            yield self._kernel_step(step, kernel, moved)
+            # From the variable's start, because touching one page maps its neighbours too.
+            for region in dict.fromkeys(moved[number][0] for number in paged):
+                size = next(each.bytes for each, number in self.regions.items() if number == region)
+                yield Step(abi.RELEASE, 0, size, [(region, 0)])
+
+
+def _shortened(kernel: MapKernel, size: int) -> MapKernel:
+    """The same map of contiguous and repeated operands, over fewer elements."""
+    formula = kernel.formula
+    assert all(each.runs[1:] == () and each.counts_from is None for each in formula.operands)
+    loads, stores = (
+        tuple(
+            replace(each, runs=layout.coalesce((size, s) for _, s in each.runs)) for each in group
+        )
+        for group in (formula.loads, formula.stores)
+    )
+    return MapKernel(kernel.machine, size, replace(formula, loads=loads, stores=stores))
+
+
+def assemble(planned: Planned, save: SaveWeights, paged: Collection[str] = ()) -> Program:
+    """`paged` names the variables that live in files, and leave memory after each use."""
+    assembler = _Assembler(planned, save, paged)
+    steps: list[Step] = []
+    labels: dict[Label, int] = {}
+    jumps: dict[int, Label] = {}
+    for step in planned.schedule.steps:
+        if isinstance(step, Label):
+            labels[step] = len(steps)
+            continue
+        if isinstance(step, Jump):
+            jumps[len(steps)] = step.target
+        steps += assembler.steps(step)
+    objects = [*map(_kernel_object, assembler.kernels), *_scheduler_objects(planned.machine.target)]
+    code, (*entries, driver, worker) = linker.link(objects)
+    for number, each in enumerate(steps):
+        if each.kind == abi.KERNEL:
+            steps[number] = each._replace(entry=entries[each.entry])
+        elif number in jumps:
+            steps[number] = each._replace(amount=labels[jumps[number]])
+
+    def ports(values: tuple[Value, ...], buffers: list[Buffer]) -> list[Port]:
+        return [
+            Port(value.shape, value.dtype.name, assembler.locate(buffer)[1])
+            for value, buffer in zip(values, buffers, strict=True)
+        ]
+
+    return Program(
+        code=code,
+        constants=bytes(assembler.constants),
+        driver=driver,
+        worker=worker,
+        threads=planned.machine.threads,
+        arena_bytes=planned.arena.size,
+        regions=list(assembler.regions),
+        inputs=ports(planned.graph.inputs, planned.schedule.inputs),
+        outputs=ports(planned.graph.outputs, planned.schedule.outputs),
+        steps=[*steps, Step(abi.END, 0, 0, [])],
+    )

@@ -1,0 +1,42 @@
+"""From a graph to a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shohin.graph.core import Graph
+from shohin.kernels.contract import Machine
+from shohin.plan import arena, checker
+from shohin.plan.scheduling import schedule
+from shohin.plan.selection import Selection
+from shohin.plan.steps import Schedule
+from shohin.rewrites.lowering import decompose, expand_narrow_casts, expand_scans
+from shohin.rewrites.passes import rewrite
+from shohin.rewrites.simplify import simplify
+
+
+@dataclass(frozen=True)
+class Planned:
+    """Everything about a program but its machine code, which takes most of the time to make."""
+
+    graph: Graph
+    machine: Machine
+    schedule: Schedule
+    arena: arena.Arena
+
+
+def plan_graph(
+    graph: Graph,
+    machine: Machine,
+    winograd: bool = True,
+    adjust: Callable[[Graph], Graph] = lambda graph: graph,
+) -> Planned:
+    """`adjust` may change the graph once it consists of nothing but what kernels compute."""
+    graph = simplify(rewrite(graph, [decompose]))
+    graph = rewrite(graph, [expand_narrow_casts, Selection(machine, winograd).rule])
+    graph = rewrite(adjust(graph), [expand_scans])
+    steps = schedule(graph, machine)
+    placed = arena.place(steps)
+    checker.check(steps, placed.address, placed.size)
+    return Planned(graph, machine, steps, placed)

@@ -1,0 +1,1 @@
+"""Kernel generators, one module for each family. `contract` says what a kernel is."""

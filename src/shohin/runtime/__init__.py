@@ -1,0 +1,1 @@
+"""Runs finished programs. It imports nothing of the compiler, so a cached start stays small."""

@@ -1,0 +1,15 @@
+"""The tables that Python fills in and the generated scheduler reads. Offsets count int64 words."""
+
+# A step: what to do; the kernel; its table of addresses; and its tasks, target or bytes.
+STEP_KIND, STEP_FUNCTION, STEP_ARGUMENTS, STEP_COUNT = range(4)
+STEP_WORDS = 4
+END, KERNEL, JUMP, JUMP_UNLESS, RELEASE = range(5)
+
+DROP_PAGES = 4  # MADV_DONTNEED.
+ALIGNMENT = 64  # Of every buffer, in bytes.
+
+# The pool. Words that different threads write lie 128 bytes apart, as lines are fetched in pairs.
+LINE = 16
+POOL_THREADS, POOL_SLEEP, POOL_WAKE, POOL_YIELD, POOL_ADVISE, POOL_STOP = range(6)
+POOL_JOB, POOL_DONE, POOL_SLEEPERS, POOL_SEMAPHORE, POOL_THREAD_LINES = range(LINE, 6 * LINE, LINE)
+THREAD_NUMBER = 1  # In a thread's line, after its range of tasks.

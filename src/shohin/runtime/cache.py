@@ -1,0 +1,151 @@
+"""The folder of compiled programs and packed weights. Anything in it may vanish at any time.
+
+It holds machine code, so it is private to its user, and each entry is checked before use. Files
+appear by renaming, so several processes can share it. Weights are named by their content, so all
+programs that pack a tensor alike map one file.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import os
+import stat
+import time
+import weakref
+from functools import cache
+from pathlib import Path
+
+from shohin.runtime import memory
+from shohin.runtime.memory import Pages
+
+MOST_BYTES = 4 << 30
+MOST_FILES = 8192
+_CHECKSUM_BYTES = 32
+_RECENT_SECONDS = 600  # What was used this lately may be about to be mapped, so it stays.
+
+_loaded: weakref.WeakValueDictionary[str, Pages] = weakref.WeakValueDictionary()
+
+
+def cache_folder() -> Path:
+    return _usable_folder(os.environ.get("SHOHIN_CACHE", ""))
+
+
+@cache
+def _usable_folder(chosen: str) -> Path:
+    """The cache, or a folder for this process alone where that cannot be written or trusted."""
+    if not chosen:
+        import platformdirs
+
+        chosen = platformdirs.user_cache_dir("shohin")
+    folder = Path(chosen).absolute() / f"user-{os.geteuid()}"
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        found = folder.lstat()
+        private = found.st_uid == os.geteuid() and not found.st_mode & 0o022
+        if private and stat.S_ISDIR(found.st_mode) and os.access(folder, os.W_OK):
+            return folder
+    import shutil
+    import tempfile
+
+    parent, process = Path(tempfile.mkdtemp(prefix="shohin-")), os.getpid()
+    atexit.register(lambda: os.getpid() == process and shutil.rmtree(parent, ignore_errors=True))
+    return _usable_folder(str(parent))
+
+
+def digest(*parts: bytes | memoryview) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()[:40]
+
+
+def _write(name: str, *parts: bytes | memoryview, durable: bool = False) -> bool:
+    path = cache_folder() / name
+    aside = path.with_name(f"{name}.{os.urandom(6).hex()}.part")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with aside.open("xb") as file:
+            for part in parts:
+                file.write(part)
+            if durable:
+                file.flush()
+                os.fdatasync(file.fileno())
+        aside.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            aside.unlink()
+        return False
+    return True
+
+
+def _checksum(key: str, contents: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + contents).digest()
+
+
+def save_entry(key: str, contents: bytes) -> None:
+    _write(f"{key}.entry", _checksum(key, contents), contents)
+
+
+def load_entry(key: str) -> bytes | None:
+    path = cache_folder() / f"{key}.entry"
+    try:
+        stored = path.read_bytes()
+        os.utime(path)
+    except OSError:
+        return None
+    contents = stored[_CHECKSUM_BYTES:]
+    return contents if stored[:_CHECKSUM_BYTES] == _checksum(key, contents) else None
+
+
+def _is_untouched(found: os.stat_result, name: str, size: int) -> bool:
+    """Weights are too large to checksum at each start. Their files get a time that is derived
+    from their name once they are complete, so any later write shows."""
+    return found.st_size == size and found.st_mtime_ns == _stamp(name)
+
+
+def _stamp(name: str) -> int:
+    return (10**9 + int(name[:6], 16) * 2) * 10**9
+
+
+def save_weights(contents: memoryview) -> tuple[str, Pages]:
+    """Their name and their pages: of a file if the cache takes one, else of plain memory."""
+    name = digest(contents)
+    pages = load_weights(name, len(contents))
+    if pages is None and _write(f"{name}.weights", contents, durable=True):
+        with contextlib.suppress(OSError):
+            os.utime(cache_folder() / f"{name}.weights", ns=(time.time_ns(), _stamp(name)))
+        pages = load_weights(name, len(contents))
+    return name, _loaded.setdefault(name, pages or memory.holding(contents))
+
+
+def load_weights(name: str, size: int) -> Pages | None:
+    try:
+        with (cache_folder() / f"{name}.weights").open("rb", buffering=0) as file:
+            if _is_untouched(os.fstat(file.fileno()), name, size):
+                os.utime(file.fileno(), ns=(time.time_ns(), _stamp(name)))
+                return _loaded.get(name) or _loaded.setdefault(
+                    name, memory.mapped(file.fileno(), size)
+                )
+    except OSError:
+        pass
+    return None
+
+
+def prune() -> None:
+    """Remove what was used longest ago, until the folder is within its limits."""
+    files = []
+    with contextlib.suppress(OSError), os.scandir(cache_folder()) as entries:
+        for entry in entries:
+            if entry.name.endswith((".entry", ".weights", ".part")):
+                with contextlib.suppress(OSError):
+                    found = entry.stat()
+                    files.append((found.st_ctime, found.st_size, entry.path))
+    total, count = sum(size for _, size, _ in files), len(files)
+    for used, size, path in sorted(files):
+        if (total <= MOST_BYTES and count <= MOST_FILES) or used > time.time() - _RECENT_SECONDS:
+            return
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        total, count = total - size, count - 1

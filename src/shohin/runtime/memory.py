@@ -1,0 +1,104 @@
+"""Pages from the system. Unlike Python's mmap objects, these keep no file open."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from shohin.errors import MemoryBudgetError, UnsupportedError
+from shohin.specs import Array, DType, Shape
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+PAGE = mmap.PAGESIZE
+_HUGE_PAGE = 2 << 20
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_FAILED = ctypes.c_void_p(-1).value
+
+
+class Pages:
+    """A mapping that lasts as long as this object or any array made from it."""
+
+    def __init__(
+        self, size: int, protection: int, flags: int, file: int = -1, slack: int = 0
+    ) -> None:
+        length = max(size, 1) + slack
+        start = libc.mmap(None, length, protection, flags, file, 0)
+        if start == _FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, libc.munmap, start, length).atexit = False
+        self.address: int = start + -start % (slack or 1)
+        self.size = size
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, not protection & mmap.PROT_WRITE),
+        }
+
+    def array(self, shape: Shape, dtype: DType, offset: int = 0) -> Array:
+        return np.ndarray(shape, dtype, np.asarray(self), offset)
+
+    def release(self) -> None:
+        """Give the pages back. A file's are read again when touched; others become zeros."""
+        libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
+
+
+def _memory_limit() -> int:
+    limit = os.sysconf("SC_PHYS_PAGES") * PAGE
+    try:
+        return min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return limit
+
+
+def zeroed(size: int) -> Pages:
+    """Large blocks ask for huge pages, though only whole ones, so they hold no more than asked."""
+    huge = size >= _HUGE_PAGE
+    needs = f"the model needs a block of {size / 2**20:,.0f} MiB"
+    if huge and size > (limit := _memory_limit()):
+        raise MemoryBudgetError(
+            f"{needs}, and this process may have {limit / 2**20:,.0f} MiB", size
+        )
+    try:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        pages = Pages(size, _READ_WRITE, flags, slack=_HUGE_PAGE * huge)
+    except OSError as error:
+        raise MemoryBudgetError(
+            f"{needs}, which the system refused: {error.strerror}", size
+        ) from None
+    whole = size // _HUGE_PAGE * _HUGE_PAGE
+    libc.madvise(pages.address, whole, mmap.MADV_HUGEPAGE)
+    libc.madvise(pages.address + whole, size - whole, mmap.MADV_NOHUGEPAGE)
+    return pages
+
+
+def holding(contents: bytes | memoryview) -> Pages:
+    pages = zeroed(len(contents))
+    np.asarray(pages)[:] = np.frombuffer(contents, np.uint8)
+    return pages
+
+
+def mapped(file: int, size: int, writable: bool = False) -> Pages:
+    if writable:
+        return Pages(size, _READ_WRITE, mmap.MAP_SHARED, file)
+    return Pages(size, mmap.PROT_READ, mmap.MAP_PRIVATE, file)
+
+
+def executable(code: bytes) -> Pages:
+    """Never writable and executable at once. Linux syncs the instruction cache on the change."""
+    pages = holding(code)
+    if libc.mprotect(pages.address, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
+        reason = os.strerror(ctypes.get_errno())
+        raise UnsupportedError(f"the system forbids running generated code: {reason}")
+    return pages
