@@ -1,0 +1,1 @@
+"""Data sets, streamed from disk: ten times the data takes no more memory."""

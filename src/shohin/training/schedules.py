@@ -1,0 +1,63 @@
+"""How the learning rate changes from step to step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from shohin.errors import InputError
+
+_DEFAULT_FACTORS = {"constant": 1.0, "step": 0.1, "exponential": 0.1, "linear": 0.0, "cosine": 0.0}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """After the warm-up, the rate falls to `factor` of itself over `steps` steps."""
+
+    kind: str
+    steps: int | None  # None: as long as the run, or a third of that for "step".
+    factor: float
+    warmup: int
+
+    @classmethod
+    def parse(cls, text: str, warmup: int) -> Schedule:
+        """Read KIND[:STEPS[:FACTOR]], where STEPS may be left empty."""
+        kind, *numbers = str(text).split(":")
+        try:
+            steps = int(numbers[0]) if numbers and numbers[0] else None
+            factor = float(numbers[1]) if len(numbers) > 1 else _DEFAULT_FACTORS[kind]
+            if (
+                kind in _DEFAULT_FACTORS
+                and len(numbers) <= (0 if kind == "constant" else 2)
+                and (steps is None or steps > 0)
+                and 0 <= factor <= 1
+            ):
+                return cls(kind, steps, factor, warmup)
+        except (KeyError, ValueError):
+            pass
+        raise InputError(
+            f"schedule is {text!r}; expected constant, or step, exponential, linear or cosine "
+            "with an optional :STEPS and then :FACTOR from 0 to 1, such as cosine or step:500:0.5"
+        )
+
+    def scale(self, step: int, run_length: int | None) -> float:
+        """What multiplies the learning rate at `step`, counted from 0."""
+        if self.kind == "constant":
+            return min(1.0, (step + 1) / self.warmup) if self.warmup else 1.0
+        steps = self.steps
+        if steps is None:
+            if run_length is None:
+                raise InputError(
+                    f"outside fit, a schedule needs its length, such as '{self.kind}:1000'"
+                )
+            steps = max(
+                1, math.ceil((run_length - self.warmup) / (3 if self.kind == "step" else 1))
+            )
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        progress = (step - self.warmup) / steps
+        if self.kind in ("step", "exponential"):
+            return math.pow(self.factor, math.floor(progress) if self.kind == "step" else progress)
+        progress = min(progress, 1.0)
+        left = 1 - progress if self.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.factor + (1 - self.factor) * left

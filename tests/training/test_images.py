@@ -1,0 +1,156 @@
+import shutil
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+from shohin.training.memory import resident
+
+from shohin.errors import InputError, MemoryBudgetError
+from shohin.specs import Quantization
+from shohin.training.data import images
+from shohin.training.data.inputs import parse_normalize
+from shohin.training.data.opening import Opener
+from tests.training.support import everything, examples, feed, write_photos
+
+ROWS, COLUMNS = np.mgrid[:24, :32]
+GREY = (ROWS * 4 + COLUMNS * 5).astype(np.uint8)
+COLOUR = np.dstack([GREY, 255 - GREY, (ROWS * 10).astype(np.uint8)])
+
+
+def expected(pixels, size=(12, 8)):
+    resized = Image.fromarray(pixels).convert("RGB").resize(size, Image.Resampling.BILINEAR)
+    return np.asarray(resized).transpose(2, 0, 1) / 255
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "pixels", "levels"),
+    [
+        ("plain.png", Image.fromarray(COLOUR), COLOUR, 0),
+        ("grey.png", Image.fromarray(GREY), GREY, 0),
+        ("grey-alpha.png", Image.fromarray(GREY).convert("LA"), GREY, 0),
+        ("palette.png", Image.fromarray(COLOUR).quantize(256), COLOUR, 5),
+        ("palette.gif", Image.fromarray(GREY).convert("P"), GREY, 0),
+        ("alpha.png", Image.fromarray(COLOUR).convert("RGBA"), COLOUR, 0),
+        ("cmyk.jpg", Image.fromarray(COLOUR).convert("CMYK"), COLOUR, 4),
+        ("cmyk.tif", Image.fromarray(COLOUR).convert("CMYK"), COLOUR, 0),
+        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257), GREY, 0),
+        ("deep.tif", Image.fromarray((GREY.astype(np.uint16) * 257).astype(">u2")), GREY, 0),
+        ("float.tif", Image.fromarray(GREY.astype(np.float32) / 255), GREY, 0),
+        ("bits.png", Image.fromarray(GREY > 99), (GREY > 99).astype(np.uint8) * 255, 0),
+        ("PLAIN.BMP", Image.fromarray(COLOUR), COLOUR, 0),
+        ("lossy.webp", Image.fromarray(COLOUR), COLOUR, 12),
+    ],
+)
+def test_every_kind_of_image_gives_the_same_pixels(tmp_path, name, image, pixels, levels):
+    image.save(tmp_path / name)
+    found = feed(3, 8, 12).convert(tmp_path / name)
+    assert_allclose(found, expected(pixels), atol=(levels + 0.01) / 255)
+
+
+def test_transparent_pixels_are_white(tmp_path):
+    Image.new("RGBA", (9, 9), (10, 20, 30, 0)).save(tmp_path / "clear.png")
+    assert (feed(3, 8, 12).convert(tmp_path / "clear.png") == 1).all()
+
+
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+@pytest.mark.parametrize("suffix", ["png", "tif", "jpg"])
+def test_a_photo_is_turned_upright(tmp_path, orientation, turns, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = tmp_path / f"turned.{suffix}"
+    Image.fromarray(np.rot90(GREY, turns)).save(path, exif=exif)
+    assert_allclose(feed(3, 8, 12).convert(path), expected(GREY), atol=0.01)
+
+
+def test_layouts_normalisation_and_quantised_inputs():
+    image, plain = Image.fromarray(COLOUR), expected(COLOUR)
+    assert_allclose(feed(8, 12, 3).convert(image), plain.transpose(1, 2, 0), atol=1e-6)
+    assert_allclose(feed(3, 8, 12).convert(COLOUR), plain, atol=1e-6)
+    assert_allclose(feed(3, 8, 12).convert(COLOUR.transpose(2, 0, 1)), plain, atol=1e-6)
+    mean, deviation = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    normalised = feed(3, 8, 12, preprocessing=parse_normalize("imagenet")).convert(image)
+    assert_allclose(normalised, (plain - mean) / deviation, atol=1e-5)
+    assert_array_equal(feed(3, 8, 12, dtype="uint8").convert(image), np.rint(plain * 255))
+    quantized = feed(3, 8, 12, dtype="int8", quantization=Quantization((1 / 255,), (-128,)))
+    assert_array_equal(quantized.convert(image), np.rint(plain * 255) - 128)
+    with pytest.raises(InputError, match="normalize is for 3 channels"):
+        feed(1, 8, 12, preprocessing=parse_normalize("imagenet")).convert(image)
+
+
+@pytest.mark.parametrize("option", ["imagenot", "0.5", "0.5/0", "a/b", "nan/1", (1, 2, 3), 5])
+def test_bad_normalisation_is_refused(option):
+    with pytest.raises(InputError, match="expected none, imagenet"):
+        parse_normalize(option)
+
+
+def test_a_messy_folder_reads_like_a_clean_one(tmp_path, caplog):
+    clean = write_photos(tmp_path / "clean", count=2)
+    messy = shutil.copytree(clean, tmp_path / "messy")
+    (messy / "red" / "0.png").rename(messy / "red" / "0 été.PNG")
+    (messy / "red" / "older").mkdir()
+    (messy / "red" / "1.png").rename(messy / "red" / "older" / "1.png")
+    (messy / "red" / "older" / "loop").symlink_to(messy / "red")
+    (messy / "green").rename(messy / "gru\u0308n und hell")
+    for litter in (".DS_Store", "red/._0.png", "red/Thumbs.db", "__MACOSX/a.png", ".git/a.png"):
+        (messy / litter).parent.mkdir(exist_ok=True)
+        (messy / litter).write_bytes(b"\0\5\26\7")
+    opened = examples(messy, feed(3, 8, 8))
+    assert opened.records.class_names == ("blue", "grün und hell", "red")
+    assert opened.digest == examples(clean, feed(3, 8, 8)).digest
+    assert not caplog.text
+
+
+def test_an_empty_class_keeps_its_number_and_other_files_are_reported(tmp_path, caplog):
+    write_photos(tmp_path, count=1)
+    (tmp_path / "green" / "0.png").rename(tmp_path / "green" / "notes.txt")
+    assert everything(tmp_path, feed(3, 8, 8))[1].tolist() == [0, 2]
+    assert "no images of 'green'" in caplog.text
+    assert "notes.txt" in caplog.text
+
+
+def test_train_and_val_folders_are_found_but_a_class_may_be_called_train(tmp_path):
+    write_photos(tmp_path / "split" / "Train", count=2)
+    write_photos(tmp_path / "split" / "val", count=1)
+    write_photos(tmp_path / "split" / "test", count=3)
+    opener = Opener([feed(3, 8, 8)], True, (3,))
+    assert [len(part) for part in opener.open(tmp_path / "split", with_validation=True)] == [6, 3]
+    vehicles = write_photos(tmp_path / "vehicles", count=1)
+    (vehicles / "red").rename(vehicles / "train")
+    assert opener.open(vehicles)[0].class_names == ("blue", "green", "train")
+
+
+@pytest.mark.parametrize("keep", [0, 10, 100])
+def test_an_unreadable_image_is_named_before_training(tmp_path, keep):
+    broken = write_photos(tmp_path) / "red" / "5.png"
+    broken.write_bytes(broken.read_bytes()[:keep])
+    with pytest.raises(InputError, match=f"cannot read the image {broken}"):
+        examples(tmp_path, feed(3, 8, 8))
+
+
+def test_folders_without_classes_and_sizes_left_open_are_explained(tmp_path):
+    write_photos(tmp_path)
+    with pytest.raises(InputError, match="has no class folders"):
+        examples(tmp_path / "red", feed(3, 8, 8))
+    with pytest.raises(InputError, match="give the input's shape"):
+        examples(tmp_path, feed(3, "height", "width"))
+
+
+def test_a_large_photo_is_decoded_small_and_only_once(tmp_path):
+    path = write_photos(tmp_path, count=1) / "green" / "large.jpg"
+    Image.fromarray(COLOUR).resize((4000, 3000), Image.Resampling.BILINEAR).save(path, quality=95)
+    sizes = []
+    images.decode(path, 3, (64, 64), sizes.append)
+    assert sizes[0] < 4000 * 3000 / 4
+    whole = expected(np.asarray(Image.open(path)), (64, 64))
+    opened = examples(tmp_path, feed(3, 64, 64))
+    path.unlink()
+    assert_allclose(opened._sample(2)[0], whole, atol=2.01 / 255)
+
+
+def test_an_image_too_large_for_the_budget_is_refused_before_decoding(tmp_path):
+    Image.new("RGB", (3000, 3000)).save(write_photos(tmp_path, count=1) / "red" / "huge.png")
+    images.release_memory()
+    with pytest.raises(MemoryBudgetError, match=r"huge\.png") as refusal:
+        examples(tmp_path, feed(3, 8, 8), budget=resident() + (16 << 20))
+    assert len(examples(tmp_path, feed(3, 8, 8), budget=refusal.value.minimum)) == 4

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from shohin.errors import InputError
+from shohin.training.data.opening import Opener
+from tests.training.support import everything, examples, feed, write_photos
+
+HEADER = "length,width,label\n"
+ROWS = "1.5,-2,ant\n0.25,3e2,bee\n7,0.5,cicada\n1234.5,8,ant\n"
+CLEAN = HEADER + ROWS
+X = np.array([[1.5, -2], [0.25, 300], [7, 0.5], [1234.5, 8]], np.float32)
+Y = [0, 1, 2, 0]
+NUMBERED = ROWS.replace("ant", "0").replace("bee", "1").replace("cicada", "2.0")
+
+
+def saved(folder, contents, name="data.csv"):
+    (folder / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    return folder / name
+
+
+def by_line(change):
+    return "".join(change(line) + "\n" for line in CLEAN.splitlines())
+
+
+FORMS = {
+    "clean": CLEAN,
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "quoted decimal commas": by_line(
+        lambda line: ",".join(f'"{cell}"' for cell in line.replace(".", "_").split(","))
+    ).replace("_", ","),
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "title": "Insects of 2024\n\n" + CLEAN,
+    "padded title": "Insects,,\nExported,2024,\n,,\n" + CLEAN,
+    "comment": "# measured in mm\n" + CLEAN,
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
+    "spaces": by_line(lambda line: f" {line.replace(',', ' , ')}\u00a0"),
+    "case": HEADER.upper() + ROWS.replace("8,ant", "8,ANT"),
+    "trailing commas": by_line(lambda line: line + ",,"),
+    "leading commas": by_line(lambda line: "," + line),
+    "label first": by_line(lambda line: ",".join(np.roll(line.split(","), 1))),
+    "remarks": CLEAN.replace("label", "label,Remarks").replace("bee", "bee,checked"),
+    "other heading": CLEAN.replace("label", "species"),
+    "no header": ROWS,
+    "title and no header": "Insects\n" + ROWS,
+    "class numbers": HEADER + NUMBERED,
+    "class numbers and no header": NUMBERED,
+    "numbered headings": "0,1,label\n" + ROWS,
+    "pandas index": "," + HEADER + "".join(f"{n},{r}\n" for n, r in enumerate(ROWS.split())),
+    "joined files": CLEAN.replace("7,", HEADER + "7,"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_reads_like_the_clean_one(tmp_path, form):
+    x, y = everything(saved(tmp_path, FORMS[form]), feed(2))
+    assert_array_equal(x, X)
+    assert y.tolist() == Y
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (CLEAN.replace("0.25", ""), "line 3, column 'length': expected a number, but the cell is"),
+        (CLEAN.replace("1.5", "n/a"), "line 2, column 'length': expected a number, found 'n/a'"),
+        (ROWS.replace("1.5", "n/a"), "line 1, column 1: expected a number"),
+        (CLEAN.replace("bee", ""), "line 3, column 'label': the label is missing"),
+        (CLEAN.replace("0.25", "0,25"), "line 3: expected 3 cells, found 4"),
+        (CLEAN.replace("1234.5", '"1,234"'), "line 5, column 'length' has 1,234: use one decimal"),
+        (HEADER + '"1,234",5,ant\n6,7,bee\n', "line 2.*decimal mark or a thousands separator"),
+        (CLEAN.replace("bee", "bée").encode("cp1252"), "line 3: this is not UTF-8"),
+        (HEADER + NUMBERED.replace(",1\n", ",7\n"), "line 3: the label 7 is out of range"),
+        ("1,2,0\n0,3,1\n", "cannot tell which column is the label"),
+        ("id,a,b,label\n1,2,3,0\n", r"line 2: .*shape \[2\], found \[3\]"),
+        (HEADER, "no rows of data"),
+        ("", "is empty"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_line(tmp_path, contents, message):
+    with pytest.raises(InputError, match=message):
+        examples(saved(tmp_path, contents), feed(2))
+
+
+def test_label_columns_can_be_named_or_numbered(tmp_path):
+    path = saved(tmp_path, "a,b,c\n1,2,3\n4,5,6\n")
+    x, y = everything(path, feed(1), loss="mse", outputs=2, columns=["C", "1"])
+    assert (x.tolist(), y.tolist()) == ([[2], [5]], [[3, 1], [6, 4]])
+    with pytest.raises(InputError, match="no column 'd'; its columns are 'a', 'b', 'c'"):
+        examples(path, feed(2), columns=["d"])
+
+
+def test_validation_columns_are_matched_by_heading(tmp_path):
+    opener = Opener([feed(2)], True, (3,), feature_order=["width", "length"])
+    records, _ = opener.open(saved(tmp_path, CLEAN))
+    assert records.read(0)[0][0].tolist() == [-2, 1.5]
+    with pytest.raises(InputError, match="differ in columns: 'height', 'width'"):
+        opener.open(saved(tmp_path, CLEAN.replace("width", "height")))
+
+
+@pytest.mark.parametrize("header", ["", "file,colour\n"])
+def test_a_table_of_image_paths_equals_the_folders(tmp_path, header):
+    photos = write_photos(tmp_path / "photos", count=1)
+    rows = "photos/blue/0.png,blue\nphotos\\green\\0.png,green\nphotos/red/0.png,red\n"
+    table = saved(tmp_path, header + rows)
+    assert examples(table, feed(3, 8, 8)).digest == examples(photos, feed(3, 8, 8)).digest
+    (photos / "red" / "0.png").unlink()
+    with pytest.raises(InputError, match=f"line {3 + bool(header)}: cannot read the image"):
+        examples(table, feed(3, 8, 8))
