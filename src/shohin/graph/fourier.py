@@ -23,7 +23,7 @@ def _roots(steps: Array, length: int) -> Array:
     """exp(-2 pi i steps / length), exact at the quarter turns."""
     turns = steps % length
     roots = np.exp(-2j * np.pi * turns / length)
-    return np.where(4 * turns % length == 0, np.round(roots), roots)
+    return np.asarray(np.where(4 * turns % length == 0, np.round(roots), roots))
 
 
 def _parts(table: Array, like: Value) -> Complex:

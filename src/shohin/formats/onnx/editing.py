@@ -65,7 +65,7 @@ def untie_settings(document: Document) -> None:
             if name in aliases and node.op_type == "Identity" and len(node.output) == 1:
                 aliases[node.output[0]] = aliases[name]
             elif name in aliases:
-                uses.append((node, position, role_of(node.op_type, position)))
+                uses.append((node, position, role_of(str(node.op_type), position)))
     trained = {aliases[node.input[at]] for node, at, role in uses if role is Role.WEIGHT}
     for node, position, role in uses:
         name = node.input[position]

@@ -71,7 +71,7 @@ def lower_body(
         with lowering(node.description) if node.description else nullcontext():
             results = _lower_node(node, scope, tensors, key)
         scope.update(zip(node.outputs, results, strict=False))
-    return [scope[name] for name in body.outputs]
+    return [scope[name] if name else None for name in body.outputs]
 
 
 def _lower_node(

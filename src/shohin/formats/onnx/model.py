@@ -6,22 +6,25 @@ from collections.abc import Mapping, Sequence
 
 from onnx import ValueInfoProto
 
-from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.onnx import editing, parameters
 from shohin.formats.onnx.document import Document
 from shohin.formats.onnx.lowering import lower_body, tensors_only
 from shohin.formats.onnx.parsing import Parser, default_opset, text
 from shohin.formats.onnx.tensors import element_type
 from shohin.formats.source import Lowered, Opener, Source
-from shohin.graph import random
+from shohin.graph import ops, random
 from shohin.graph.core import Value
-from shohin.specs import Array, TensorSpec
+from shohin.graph.staging import ValueNeeded
+from shohin.specs import Array, DType, TensorSpec
 
 
-def _spec(info: ValueInfoProto, side: str) -> TensorSpec:
+def _spec(info: ValueInfoProto, side: str, otherwise: DType | None = None) -> TensorSpec:
     name, kind = text(info.name), info.type.WhichOneof("value")
     if kind is None:
-        raise ModelError(f"{side} {name!r} has no type")
+        if otherwise is None:
+            raise ModelError(f"{side} {name!r} has no type")
+        return TensorSpec(name, None, otherwise)
     if kind != "tensor_type":
         found = kind.removesuffix("_type").replace("_", " ")
         raise UnsupportedError(f"{side} {name!r} is of {found} type: only tensors are supported")
@@ -43,7 +46,7 @@ def _spec(info: ValueInfoProto, side: str) -> TensorSpec:
 class OnnxModel(Source):
     def __init__(self, document: Document) -> None:
         editing.untie_settings(document)
-        self.document = document
+        self._document = document
         proto, parser = document.proto, Parser(document)
         self._body = body = parser.model()
         self.format = f"ONNX, opset {default_opset(proto.opset_import)}"
@@ -54,11 +57,26 @@ class OnnxModel(Source):
         if not body.outputs:
             raise ModelError("the graph has no outputs")
         self.inputs = [_spec(listed[name], "input") for name in body.inputs]
-        self.outputs = [_spec(each, "output") for each in proto.graph.output]
+        untyped = any(not each.type.WhichOneof("value") for each in proto.graph.output)
+        found = self._output_types() if untyped else {}
+        self.outputs = [_spec(each, "output", found.get(each.name)) for each in proto.graph.output]
         self.defaults = {name: body.stored[name].array for name in listed if name in body.stored}
         self.parameters, self.statistics = parameters.classify(body)
         self.metadata = {text(each.key): text(each.value) for each in proto.metadata_props}
         self.companions = list(document.companions)
+
+    def _output_types(self) -> dict[str, DType]:
+        """Found by a trial: people expose an inner value by adding its bare name to the outputs."""
+        inputs = [
+            ops.argument([n if isinstance(n, int) else 1 for n in each.shape or ()], each.dtype)
+            for each in self.inputs
+        ]
+        try:
+            results = lower_body(self._body, inputs, {}, {}, random.call_key())
+        except (ShohinError, ValueNeeded):
+            return {}
+        pairs = zip(self._body.outputs, results, strict=True)
+        return {name: value.dtype for name, value in pairs if isinstance(value, Value)}
 
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
         results = lower_body(self._body, inputs, {}, tensors, random.call_key())
@@ -71,7 +89,7 @@ class OnnxModel(Source):
         return Lowered(outputs)
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> OnnxModel:
-        document = self.document.copy()
+        document = self._document.copy()
         body = Parser(document).model()
         stored = {each.name: each for each in body.all_stored()}
         reshaped = {}
@@ -89,7 +107,7 @@ class OnnxModel(Source):
         return OnnxModel(document)
 
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
-        document = self.document.copy()
+        document = self._document.copy()
         entries = document.proto.metadata_props
         existing = {entry.key: entry for entry in entries}
         for key, value in metadata.items():

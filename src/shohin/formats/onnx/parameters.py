@@ -53,10 +53,11 @@ _SETTINGS: dict[str, range | tuple[int, ...]] = {
     "SoftmaxCrossEntropyLoss": (2,),
     "Upsample": (1,),
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), _ALL),
-    **dict.fromkeys(("DequantizeLinear", "QLinearConv", "QLinearMatMul"), _ALL),
+    "com.microsoft.MatMulNBits": (2, 3),
     **dict.fromkeys(("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"), _ALL),
     **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "OneHot", "Range"), _ALL),
 }
+_QUANTISED = ("DequantizeLinear", "QLinear", "com.microsoft.Q", "com.microsoft.Dequantize")
 # These hand their first input on, rearranged, so its role is that of their result.
 _REARRANGING = {
     *("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
@@ -69,7 +70,7 @@ _INTEGER_LAYERS = {"ConvInteger", "MatMulInteger"}
 def role_of(operator: str, position: int) -> Role:
     if operator == "BatchNormalization" and position > 2:
         return Role.STATISTIC
-    if position in _SETTINGS.get(operator, ()):
+    if operator.startswith(_QUANTISED) or position in _SETTINGS.get(operator, ()):
         return Role.SETTING
     return Role.WEIGHT if position in _WEIGHTS.get(operator, ()) else Role.OPERAND
 
@@ -97,7 +98,7 @@ def _collect(body: Body, outer: Mapping[str, list[Stored]], roles: dict[Stored, 
             joined = (stored for name in node.inputs for stored in sources[name])
             sources[node.outputs[0]] = list(dict.fromkeys(joined))
             continue
-        if "." in node.operator:  # A function of the model's own: its body shows the roles.
+        if node.is_call:
             (called,) = node.bodies
             pairs = zip(called.inputs, node.inputs, strict=False)
             _collect(called, {own: sources[name] for own, name in pairs if name in sources}, roles)

@@ -69,7 +69,10 @@ EXPANDED: set[str] = set()
 def operator(
     name: str, since: int = 1, takes_containers: bool = False
 ) -> Callable[[Function], Function]:
-    """Register the meaning of an operator from opset `since` until its next registration."""
+    """Register the meaning of an operator from opset `since` until its next registration.
+
+    One that is not in the default domain is named with its own, as "com.microsoft.QGemm".
+    """
 
     def register(function: Function) -> Function:
         versions = OPERATORS.setdefault(name, [])
@@ -80,5 +83,6 @@ def operator(
     return register
 
 
-def find(name: str, opset: int) -> Operator | None:
-    return next((each for each in OPERATORS.get(name, ()) if each.since <= opset), None)
+def find(name: str, opset: int) -> Operator:
+    versions = OPERATORS[name]
+    return next((each for each in versions if each.since <= opset), versions[-1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from onnx import TensorProto
@@ -31,6 +31,7 @@ class Node:
     outputs: tuple[str, ...]
     function: Callable[..., Any]
     keywords: Mapping[str, Any]
+    is_call: bool = False  # Of one of the model's own functions.
     wants_context: bool = False
     takes_containers: bool = False
 
@@ -53,7 +54,7 @@ class Body:
     outputs: tuple[str, ...]
     stored: dict[str, Stored]
     nodes: list[Node]
-    captured: tuple[str, ...] = field(default=())  # The names that it takes from outer graphs.
+    captured: tuple[str, ...] = ()  # The names that it takes from outer graphs.
 
     def all_stored(self) -> Iterator[Stored]:
         yield from self.stored.values()

@@ -8,6 +8,8 @@ from shohin.formats.onnx.operators import (  # noqa: F401  (Importing them regis
     control,
     indexing,
     linear,
+    microsoft,
+    ngrams,
     norms,
     quantized,
     randomness,

@@ -12,6 +12,7 @@ from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
 from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
+from shohin.graph.logarithms import logarithm
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.absolute,
@@ -24,7 +25,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Expm1": ops.expm1,
     "Floor": ops.floor,
     "IsNaN": ops.is_nan,
-    "Log": lambda x: ops.log(x),
+    "Log": logarithm,
     "Log1p": ops.log1p,
     "Neg": lambda x: -x,
     "Not": lambda x: ~x,

@@ -11,7 +11,7 @@ from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import bit_width, element_type
 from shohin.graph import ops
 from shohin.graph.core import Value, require
-from shohin.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32
+from shohin.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, is_float, is_integer, is_narrow
 from shohin.specs import DType
 
 RoundMode = Literal["up", "down", "nearest"]
@@ -36,8 +36,12 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: RoundMode = "
     if dtype == _POWER_OF_TWO and x.dtype != dtype:
         return _to_power_of_two(x, saturate, round_mode)
     if saturate and dtype.name.startswith("float8") and x.dtype != dtype:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = ops.clip(x if x.dtype == FLOAT64 else ops.cast(x, FLOAT32), -largest, largest)
+    if is_float(x.dtype) and is_integer(dtype) and is_narrow(dtype):
+        # The standard leaves a float out of range undefined. This is what ml_dtypes makes of it.
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+        x = ops.where((x >= int(limits.min)) & (x <= int(limits.max)), ops.widen(x), 0)
     return ops.cast(x, dtype)
 
 

@@ -42,9 +42,6 @@ def _is_setting(condition: Value) -> bool:
 def if_(
     condition: Value, *, then_branch: Body, else_branch: Body, context: Context
 ) -> tuple[Item, ...]:
-    def chosen() -> tuple[Item, ...]:
-        return tuple(context.call(then_branch if taken else else_branch, []))
-
     condition = scalar(condition)
     taken = None
     if _is_setting(condition) or condition.array is not None:
@@ -61,7 +58,7 @@ def if_(
                 )
             )
         taken = bool(ops.known(condition))
-    return chosen()
+    return tuple(context.call(then_branch if taken else else_branch, []))
 
 
 class _Loop:

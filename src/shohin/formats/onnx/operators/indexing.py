@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -11,16 +12,10 @@ from shohin.formats.onnx.operators.common import known_integer, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, normal_axis, replaced, require
-from shohin.graph.dtypes import BOOL, FLOAT32, INT64
+from shohin.graph.dtypes import BOOL, FLOAT32, INT64, compute_type, is_float
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-_FUNCTIONS = {
-    "none": "replace",
-    "add": "add",
-    "mul": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_FUNCTIONS = {"none": "replace", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @operator("Gather")
@@ -43,17 +38,32 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather_nd(x, indices, batch_dims)
 
 
+def _scattered(
+    scatter: Callable[[Value, Value, str], Value], x: Value, updates: Value, reduction: Reduction
+) -> Value:
+    if reduction != "mean":
+        return scatter(x, updates, _FUNCTIONS.get(reduction, reduction))
+    wide = compute_type(x.dtype) if is_float(x.dtype) else INT64
+    totals = scatter(ops.cast(x, wide), ops.cast(updates, wide), "add")
+    counts = scatter(ops.full(x.shape, 1, wide), ops.full(updates.shape, 1, wide), "add")
+    return ops.cast(
+        totals / counts if is_float(wide) else ops.floor_divide(totals, counts), x.dtype
+    )
+
+
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
-    return ops.scatter_elements(x, indices, updates, axis, _FUNCTIONS[reduction])
+    return _scattered(
+        lambda a, b, how: ops.scatter_elements(a, indices, b, axis, how), x, updates, reduction
+    )
 
 
 @operator("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
-    return ops.scatter_nd(x, indices, updates, _FUNCTIONS[reduction])
+    return _scattered(lambda a, b, how: ops.scatter_nd(a, indices, b, how), x, updates, reduction)
 
 
 def _counting(x: Value, axis: int) -> Value:

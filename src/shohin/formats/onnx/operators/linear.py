@@ -26,8 +26,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    require(a.rank == b.rank == 2, f"expected two matrices, found {a.type} and {b.type}")
-    left = ops.transpose(a, (1, 0)) if transA else a
+    require(a.rank and b.rank == 2, f"expected rows and a matrix, found {a.type} and {b.type}")
+    left = ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a
     right = ops.transpose(b, (1, 0)) if transB else b
     y = ops.matmul(ops.widen(left), ops.widen(right))
     if not is_float(y.dtype) and (alpha != 1 or beta != 1):

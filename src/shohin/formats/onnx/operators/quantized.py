@@ -49,7 +49,7 @@ def _quantized(steps: Value, zero: Value | None, dtype: DType, saturate: int = 1
         steps = steps + ops.cast(zero, steps.dtype)
     if is_float(dtype):
         return convert(steps, dtype, saturate)
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return ops.cast(ops.clip(steps, int(limits.min), int(limits.max)), dtype)
 
 
@@ -103,10 +103,10 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
 
 def _per_row(factor: Value) -> Value:
     """A vector that goes with a left operand has a value for each row."""
-    return ops.expand_axis(factor, 1) if factor.rank == 1 and factor.size > 1 else _lone(factor)
+    return ops.expand_axis(factor, 1) if factor.rank == 1 and factor.size > 1 else lone(factor)
 
 
-def _lone(factor: Value) -> Value:
+def lone(factor: Value) -> Value:
     return ops.reshape(factor, ()) if factor.size == 1 else factor
 
 
@@ -115,15 +115,15 @@ def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     left = _centred(a, a_zero and _per_row(a_zero), FLOAT32 if is_float(a.dtype) else INT16)
-    right = _centred(b, b_zero and _lone(b_zero), FLOAT32 if is_float(b.dtype) else INT16)
+    right = _centred(b, b_zero and lone(b_zero), FLOAT32 if is_float(b.dtype) else INT16)
     if left.dtype != right.dtype:
         left, right = ops.cast(left, FLOAT32), ops.cast(right, FLOAT32)
     return ops.matmul(left, right)
 
 
-def _requantized(total: Value, first: Value, second: Value, scale: Value, zero: Value) -> Value:
-    a, b, c = (ops.cast(each, FLOAT32) for each in (first, second, _lone(scale)))
-    return _quantized(ops.cast(total, FLOAT32) * (a * b / c), _lone(zero), zero.dtype)
+def requantized(total: Value, first: Value, second: Value, scale: Value, zero: Value) -> Value:
+    a, b, c = (ops.cast(each, FLOAT32) for each in (first, second, lone(scale)))
+    return _quantized(ops.cast(total, FLOAT32) * (a * b / c), lone(zero), zero.dtype)
 
 
 @operator("QLinearMatMul")
@@ -138,7 +138,7 @@ def quantized_matmul(
     y_zero: Value,
 ) -> Value:
     total = matmul_integer(a, b, a_zero, b_zero)
-    return _requantized(total, _per_row(a_scale), _lone(b_scale), y_scale, y_zero)
+    return requantized(total, _per_row(a_scale), lone(b_scale), y_scale, y_zero)
 
 
 @operator("ConvInteger")
@@ -194,4 +194,4 @@ def quantized_conv(
     )
     if bias is not None:
         total = total + _spread(ops.cast(bias, INT32), total, 1)
-    return _requantized(total, _lone(x_scale), _spread(weights_scale, total, 1), y_scale, y_zero)
+    return requantized(total, lone(x_scale), _spread(weights_scale, total, 1), y_scale, y_zero)

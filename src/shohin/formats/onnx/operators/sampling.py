@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Literal
 
@@ -14,7 +12,6 @@ from shohin.formats.onnx.operators.common import (
     channels_first,
     channels_last,
     known_integer,
-    real,
     widened,
 )
 from shohin.formats.onnx.operators.windows import Integers, kernel_of, slide_over
@@ -22,63 +19,11 @@ from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import INT64
-
-Tap = tuple[Value, Value]  # A whole position along one axis, as a float, and its weight.
-_CUBIC = -0.75
-
-
-def _linear(position: Value) -> list[Tap]:
-    low = ops.floor(position)
-    return [(low, 1 - (position - low)), (low + 1, position - low)]
-
-
-def _cubic(position: Value) -> list[Tap]:
-    def near(distance: Value) -> Value:
-        return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
-
-    def far(distance: Value) -> Value:
-        return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
-
-    low = ops.floor(position)
-    past = position - low
-    weights = far(past + 1), near(past), near(1 - past), far(2 - past)
-    return [(low + step, weight) for step, weight in enumerate(weights, -1)]
-
-
-def _nearest(position: Value) -> list[Tap]:
-    return [(ops.round_even(position), ops.full(position.shape, 1, position.dtype))]
-
-
-def _weighted_pixels(image: Value, sample: Value, taps: Sequence[list[Tap]]) -> Iterator[Value]:
-    """Each combination of the axes' taps, read from a channels-last image that zeros surround."""
-    spatial = image.shape[1:-1]
-    rows = ops.reshape(image, (math.prod(image.shape[:-1]), image.shape[-1]))
-    for combination in itertools.product(*taps):
-        row, inside = sample, ops.constant(True)
-        for (position, _), extent in zip(combination, spatial, strict=True):
-            row = row * extent + ops.cast(ops.clip(position, 0, extent - 1), INT64)
-            inside = inside & (position >= 0) & (position < extent)
-        weight = reduce(Value.__mul__, (weight for _, weight in combination))
-        term = ops.gather(rows, row, check=False) * ops.expand_axis(weight, -1)
-        yield ops.where(ops.expand_axis(inside, -1), term, 0)
-
-
-def _interpolated(image: Value, sample: Value, taps: Sequence[list[Tap]]) -> Value:
-    return reduce(Value.__add__, _weighted_pixels(image, sample, taps))
-
-
-def _folded(position: Value, extent: int, padding_mode: str, align_corners: int) -> Value:
-    if padding_mode == "zeros":
-        return position
-    low, span = (0, extent - 1) if align_corners else (-0.5, extent)
-    if padding_mode == "reflection" and span:
-        phase = ops.remainder(ops.absolute(position - low), 2 * span)
-        position = span - ops.absolute(span - phase) + low
-    return ops.clip(position, 0, extent - 1)
+from shohin.graph.sampling import grid_sample, interpolated, linear_taps, weighted_pixels
 
 
 @operator("GridSample")
-def grid_sample(
+def sample_grid(
     x: Value,
     grid: Value,
     *,
@@ -86,23 +31,7 @@ def grid_sample(
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Value:
-    image, rank = real(channels_last(x)), x.rank - 2
-    require(
-        grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], rank) and rank < 5,
-        f"the grid {grid.type} does not go with {x.type}",
-    )
-    taps = []
-    parts = ops.split(ops.cast(grid, image.dtype), -1, [1] * rank)
-    for part, extent in zip(reversed(parts), x.shape[2:], strict=True):
-        shifted = ops.reshape(part, grid.shape[:-1]) + 1
-        position = shifted / 2 * (extent - 1) if align_corners else (shifted * extent - 1) / 2
-        rule = (extent, padding_mode, align_corners)
-        if mode.endswith("cubic"):
-            taps.append([(_folded(each, *rule), weight) for each, weight in _cubic(position)])
-        else:
-            taps.append((_nearest if mode == "nearest" else _linear)(_folded(position, *rule)))
-    sample = ops.along_axis(ops.iota(x.shape[:1]), 0, rank + 1)
-    return ops.cast(channels_first(_interpolated(image, sample, taps)), x.dtype)
+    return grid_sample(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))
 
 
 def _bin_samples(
@@ -152,11 +81,11 @@ def roi_align(
         extent = x.shape[axis]
         near = ops.cast((position >= -1) & (position <= extent), x.dtype)
         taps.append(
-            [(at, share * near) for at, share in _linear(ops.clip(position, 0, extent - 1))]
+            [(at, share * near) for at, share in linear_taps(ops.clip(position, 0, extent - 1))]
         )
         used, total = used & in_use, total * count
     sample = ops.along_axis(ops.check_index(samples, x.shape[0]), 0, 5)
-    terms, used = _weighted_pixels(channels_last(x), sample, taps), ops.expand_axis(used, -1)
+    terms, used = weighted_pixels(channels_last(x), sample, taps), ops.expand_axis(used, -1)
     if mode == "avg":
         shares = reduce(Value.__add__, terms) / ops.expand_axis(total, -1)
         return channels_first(ops.reduce_sum(ops.where(used, shares, 0), (2, 4)))
@@ -251,9 +180,9 @@ def deform_conv(
     for axis, slide in enumerate(window.axes):
         usual = np.add.outer(kernel[axis] * slide.dilation, outputs[axis] * slide.stride)
         move = ops.reshape(ops.slice_axis(moves, 2, axis, axis + 1), (planes, *cells))
-        taps.append(_linear(move + ops.constant(usual - slide.before, x.dtype)))
+        taps.append(linear_taps(move + ops.constant(usual - slide.before, x.dtype)))
     image = channels_last(ops.reshape(x, (planes, channels // offset_group, *spatial)))
-    columns = channels_first(_interpolated(image, ops.iota((planes, 1, 1)), taps))
+    columns = channels_first(interpolated(image, ops.iota((planes, 1, 1)), taps))
     if mask is not None:
         columns = columns * ops.reshape(ops.cast(mask, x.dtype), (planes, 1, *cells))
     depth = math.prod(weights.shape[1:])

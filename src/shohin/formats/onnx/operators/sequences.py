@@ -19,10 +19,7 @@ def _listed(sequence: Item) -> list[Value]:
 
 
 def _place(position: Item, length: int, highest: int) -> int:
-    if position is None:
-        place = highest
-    else:
-        place = known_integer(*tensors_only([position], "positions"))
+    place = highest if position is None else known_integer(*tensors_only([position], "positions"))
     if not -length <= place <= highest or highest < 0:
         raise InputError(f"position {place} is outside a sequence of {length}")
     return place + length if place < 0 else place

@@ -1,0 +1,179 @@
+"""The operators that ONNX Runtime's quantisation tools write in their own domain.
+
+Most are a float operator between a DequantizeLinear and a QuantizeLinear.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from shohin.errors import UnsupportedError
+from shohin.formats.onnx.operators import windows
+from shohin.formats.onnx.operators.common import channels_first, channels_last
+from shohin.formats.onnx.operators.quantized import (
+    dequantize,
+    lone,
+    matmul_integer,
+    quantize,
+    requantized,
+)
+from shohin.formats.onnx.operators.windows import AutoPad, Integers
+from shohin.formats.onnx.registry import operator
+from shohin.graph import ops
+from shohin.graph.core import Value, require
+from shohin.graph.dtypes import FLOAT32, INT32
+
+operator("com.microsoft.QuantizeLinear")(quantize)
+operator("com.microsoft.DequantizeLinear")(dequantize)
+
+
+def _like(x: Value, real: Value, scale: Value, zero: Value | None = None) -> Value:
+    return quantize(real, scale, zero or ops.full((), 0, x.dtype))
+
+
+def _unary(function: Callable[[Value], Value], x: Value, *factors: Value) -> Value:
+    require(len(factors) in (3, 4), "it needs the scales and zero points of its input and output")
+    x_scale, x_zero, y_scale, *y_zero = factors
+    return _like(x, function(dequantize(x, x_scale, x_zero)), y_scale, *y_zero)
+
+
+def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def lower(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value,
+        y_scale: Value,
+        y_zero: Value | None = None,
+    ) -> Value:
+        real = function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+        return _like(a, real, y_scale, y_zero)
+
+    return lower
+
+
+operator("com.microsoft.QLinearAdd")(_binary(Value.__add__))
+operator("com.microsoft.QLinearMul")(_binary(Value.__mul__))
+
+
+@operator("com.microsoft.QLinearSigmoid")
+def sigmoid(x: Value, *factors: Value) -> Value:
+    return _unary(ops.sigmoid, x, *factors)
+
+
+@operator("com.microsoft.QLinearLeakyRelu")
+def leaky_relu(x: Value, *factors: Value, alpha: float = 0.01) -> Value:
+    return _unary(lambda real: ops.leaky_relu(real, alpha), x, *factors)
+
+
+@operator("com.microsoft.QLinearSoftmax")
+def softmax(x: Value, *factors: Value, opset: int, axis: int = -1) -> Value:
+    rows = x if opset >= 13 else ops.reshape(x, (*x.shape[:axis], -1))
+    along = axis if opset >= 13 else -1
+    return ops.reshape(_unary(lambda real: ops.softmax(real, along), rows, *factors), x.shape)
+
+
+def _pooled(pool: Callable[[Value], Value], last: int, x: Value, *factors: Value) -> Value:
+    y = _unary(pool, channels_first(x) if last else x, *factors)
+    return channels_last(y) if last else y
+
+
+@operator("com.microsoft.QLinearGlobalAveragePool")
+def global_average_pool(x: Value, *factors: Value, channels_last: int = 0) -> Value:
+    return _pooled(windows.global_average_pool, channels_last, x, *factors)
+
+
+@operator("com.microsoft.QLinearAveragePool")
+def average_pool(
+    x: Value,
+    *factors: Value,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Integers = None,
+    strides: Integers = None,
+) -> Value:
+    def pool(real: Value) -> Value:
+        return windows.average_pool(
+            real,
+            kernel_shape=kernel_shape,
+            auto_pad=auto_pad,
+            ceil_mode=ceil_mode,
+            count_include_pad=count_include_pad,
+            pads=pads,
+            strides=strides,
+        )
+
+    return _pooled(pool, channels_last, x, *factors)
+
+
+@operator("com.microsoft.QLinearConcat")
+def concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
+    parts = zip(triples[::3], triples[1::3], triples[2::3], strict=True)
+    return ops.concat([quantize(dequantize(*part), y_scale, y_zero) for part in parts], axis)
+
+
+@operator("com.microsoft.QGemm")
+def gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    bias: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    left = ops.transpose(a, (1, 0)) if transA else a
+    total = matmul_integer(left, ops.transpose(b, (1, 0)) if transB else b, a_zero, b_zero)
+    total = total if bias is None else total + bias
+    if y_scale is None or y_zero is None:
+        return ops.cast(total, FLOAT32) * (lone(a_scale) * alpha * lone(b_scale))
+    return requantized(total, lone(a_scale) * alpha, lone(b_scale), y_scale, y_zero)
+
+
+def _unpacked(packed: Value, rows: int, bits: int) -> Value:
+    """Each byte's fields in turn, the lowest first."""
+    shifts = ops.constant(np.arange(0, 8, bits), INT32)
+    fields = (ops.cast(ops.reshape(packed, (rows, -1, 1)), INT32) >> shifts) & (2**bits - 1)
+    return ops.reshape(fields, (rows, -1))
+
+
+@operator("com.microsoft.MatMulNBits")
+def matmul_packed(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    """`accuracy_level` only permits less precision than float32, which is what is used."""
+    if groups is not None:
+        raise UnsupportedError("g_idx is not supported")
+    scales = ops.reshape(ops.widen(scales), (N, -1, 1))
+    steps = ops.reshape(_unpacked(packed, N, bits), (*scales.shape[:2], block_size))
+    if zeros is not None and zeros.dtype == np.uint8:
+        zeros = ops.slice_axis(_unpacked(zeros, N, bits), 1, 0, scales.shape[1])
+    centre = ops.reshape(ops.cast(zeros, scales.dtype), scales.shape) if zeros else 2 ** (bits - 1)
+    rows = ops.reshape((ops.cast(steps, scales.dtype) - centre) * scales, (N, -1))
+    y = ops.matmul(ops.widen(a), ops.transpose(ops.slice_axis(rows, 1, 0, K), (1, 0)))
+    return ops.cast(y if bias is None else y + ops.widen(bias), a.dtype)
