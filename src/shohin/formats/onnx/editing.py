@@ -72,7 +72,7 @@ def untie_settings(document: Document) -> None:
         tensor = editor.tensors[aliases[name]]
         merged = role is Role.STATISTIC and name != tensor.name
         tied = role in (Role.STATISTIC, Role.SETTING) and tensor.name in trained
-        if not (merged or tied) or not isinstance(name, str) or node.op_type in ("Shape", "Size"):
+        if not (merged or tied) or not isinstance(name, str):
             continue
         if name != tensor.name and editor.uses[name] == 1:
             editor.graph.node.remove(editor.makers.pop(name))

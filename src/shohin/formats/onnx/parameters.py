@@ -15,6 +15,7 @@ class Role(Enum):
     STATISTIC = auto()
     SETTING = auto()  # A bound, a scale, a threshold: something that training must not move.
     OPERAND = auto()
+    UNREAD = auto()  # Only its shape or type matters.
 
 
 _ALL = range(16)
@@ -40,7 +41,6 @@ _WEIGHTS: dict[str, range | tuple[int, ...]] = {
 }
 _SETTINGS: dict[str, range | tuple[int, ...]] = {
     "Attention": (3,),
-    "CastLike": (1,),
     "Clip": (1, 2),
     "Dropout": (1,),
     "NegativeLogLikelihoodLoss": (2,),
@@ -54,9 +54,9 @@ _SETTINGS: dict[str, range | tuple[int, ...]] = {
     "Upsample": (1,),
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), _ALL),
     "com.microsoft.MatMulNBits": (2, 3),
-    **dict.fromkeys(("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"), _ALL),
     **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "OneHot", "Range"), _ALL),
 }
+_UNREADING = {"CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
 _QUANTISED = ("DequantizeLinear", "QLinear", "com.microsoft.Q", "com.microsoft.Dequantize")
 # These hand their first input on, rearranged, so its role is that of their result.
 _REARRANGING = {
@@ -68,6 +68,8 @@ _INTEGER_LAYERS = {"ConvInteger", "MatMulInteger"}
 
 
 def role_of(operator: str, position: int) -> Role:
+    if operator in _UNREADING and (position or operator != "CastLike"):
+        return Role.UNREAD
     if operator == "BatchNormalization" and position > 2:
         return Role.STATISTIC
     if operator.startswith(_QUANTISED) or position in _SETTINGS.get(operator, ()):
@@ -119,20 +121,20 @@ def classify(body: Body) -> tuple[dict[str, Array], dict[str, Array]]:
     _collect(body, {}, roles)
     floats = [each for each in roles if each.proto is not None and _is_real(each.array)]
     has_initializers = any(each.is_initializer for each in floats)
-    parameters, statistics = {}, {}
-    for stored in floats:
-        found = roles[stored]
+
+    def is_parameter(stored: Stored) -> bool:
+        found = roles[stored] - {Role.UNREAD}
         if Role.STATISTIC in found:
-            statistics[stored.name] = stored.array
-        elif Role.SETTING in found and Role.WEIGHT not in found and Role.OPERAND not in found:
-            continue
-        elif stored.is_initializer:
-            # Exporters store a formula's literal numbers, such as an epsilon, as scalars.
-            if stored.array.ndim or Role.WEIGHT in found:
-                parameters[stored.name] = stored.array
-        elif not has_initializers and Role.WEIGHT in found and stored.array.ndim:
-            parameters[stored.name] = stored.array
-    return parameters, statistics
+            return False
+        if Role.WEIGHT in found:
+            return stored.is_initializer or (not has_initializers and stored.array.ndim > 0)
+        # A scalar operand is a literal number in a formula, such as an epsilon.
+        return stored.is_initializer and found == {Role.OPERAND} and stored.array.ndim > 0
+
+    return (
+        {each.name: each.array for each in floats if is_parameter(each)},
+        {each.name: each.array for each in floats if Role.STATISTIC in roles[each]},
+    )
 
 
 def _is_real(array: Array) -> bool:
