@@ -82,14 +82,6 @@ def saturate(x: Value, zero_point: int, bounds: tuple[int, int], dtype: DType) -
     return ops.cast(offset(ops.clip(x, low - zero_point, high - zero_point), zero_point), dtype)
 
 
-def _high_product(x: Value, multiplier: Multiplier, nudge: ArrayLike) -> Value:
-    """(x * 2 ** max(exponent, 0) * mantissa + nudge) >> 31."""
-    if np.any(multiplier.exponent > 0):
-        x = x << _operand(np.maximum(multiplier.exponent, 0), INT32)
-    product = ops.cast(x, INT64) * _operand(multiplier.mantissa, INT64)
-    return ops.cast(offset(product, nudge) >> 31, INT32)
-
-
 def _shift_to_nearest(x: Value, shift: Array, symmetric: bool) -> Value:
     """x / 2 ** shift, rounded. Halves go up, or away from zero if `symmetric`."""
     if not np.any(shift):
@@ -100,20 +92,16 @@ def _shift_to_nearest(x: Value, shift: Array, symmetric: bool) -> Value:
     return offset(x, (1 << shift) >> 1) >> _operand(shift, INT32)
 
 
-def rescale_rounding_twice(x: Value, multiplier: Multiplier, rectified: bool = False) -> Value:
-    """gemmlowp's product of an int32: rounded after the multiplication and after the shift.
+def rescale(x: Value, multiplier: Multiplier, rectified: bool = False) -> Value:
+    """gemmlowp's product of an int32: rounded after the multiplication, and after the shift.
 
     `rectified` promises that negative results will become zero, which spares their rounding.
     """
-    shift = np.maximum(-multiplier.exponent, 0)
-    return _shift_to_nearest(_high_product(x, multiplier, 2**30), shift, not rectified)
-
-
-def rescale_rounding_once(x: Value, multiplier: Multiplier) -> Value:
-    """The product of an int32, to the nearest integer with halves going up."""
-    shift = np.maximum(-multiplier.exponent, 0)
-    product = _high_product(x, multiplier, np.where(shift, 0, 2**30))
-    return _shift_to_nearest(product, shift, symmetric=False)
+    if np.any(multiplier.exponent > 0):
+        x = x << _operand(np.maximum(multiplier.exponent, 0), INT32)
+    product = ops.cast(x, INT64) * _operand(multiplier.mantissa, INT64)
+    high = ops.cast((product + 2**30) >> 31, INT32)
+    return _shift_to_nearest(high, np.maximum(-multiplier.exponent, 0), not rectified)
 
 
 def rescale_in_float64(x: Value, factor: ArrayLike) -> Value:
@@ -121,7 +109,7 @@ def rescale_in_float64(x: Value, factor: ArrayLike) -> Value:
 
 
 def rescale_small(x: Value, headroom: int, multiplier: Multiplier) -> Value:
-    """`rescale_rounding_twice(x << headroom)` for x of 9 bits and one factor below 1.
+    """`rescale(x << headroom)` for x of 9 bits and one factor below 1.
 
     With a headroom of 20 bits, both halves of the mantissa give products that fit in int32.
     """

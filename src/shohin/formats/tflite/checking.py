@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shohin.errors import ModelError, UnsupportedError
+from shohin.errors import UnsupportedError
 from shohin.formats.source import lowering
 from shohin.formats.tflite.model import Model, Operator, Subgraph
 from shohin.formats.tflite.operators import COMPLEX_OPERATORS
@@ -12,7 +12,6 @@ from shohin.formats.tflite.registry import OPERATORS, REDUNDANT_OPTIONS, Kind
 from shohin.graph.core import require
 
 MAXIMUM_NESTING = 32
-MAXIMUM_OPERATORS = 2**20  # Counting a subgraph once for each place that calls it.
 
 
 def describe(subgraph: Subgraph, operator: Operator) -> str:
@@ -29,7 +28,7 @@ def check(model: Model) -> None:
             obstacles.add(f"{name} inputs and outputs")
     if obstacles:
         raise UnsupportedError(f"Shohin does not support: {', '.join(sorted(obstacles))}")
-    _operator_count(model, 0, (), {})
+    _check_nesting(model)
     for subgraph in subgraphs:
         _check_order(subgraph)
 
@@ -55,24 +54,12 @@ def _obstacles(subgraph: Subgraph) -> Iterator[str]:
     yield from filter(None, (subgraph.tensors[index].obstacle for index in used))
 
 
-def _operator_count(
-    model: Model, number: int, callers: tuple[int, ...], counts: dict[int, tuple[int, int]]
-) -> tuple[int, int]:
-    """How many operators lowering a subgraph visits, and how deep its calls nest."""
-    require(number not in callers, f"subgraph {number} calls itself")
-    if number not in counts and len(callers) <= MAXIMUM_NESTING:
-        operators = model.subgraphs[number].operators
-        called = [each for operator in operators for each in operator.subgraphs]
-        inner = [_operator_count(model, each, (*callers, number), counts) for each in called]
-        # A loop's condition is lowered twice, and so may be a branch.
-        total = len(operators) + 2 * sum(count for count, _ in inner)
-        counts[number] = total, 1 + max((depth for _, depth in inner), default=0)
-    total, depth = counts.get(number, (0, 1))
-    if len(callers) + depth > MAXIMUM_NESTING or total > MAXIMUM_OPERATORS:
-        raise ModelError(
-            f"the model exceeds {MAXIMUM_OPERATORS} operators, or nests {MAXIMUM_NESTING} deep"
-        )
-    return total, depth
+def _check_nesting(model: Model) -> None:
+    called = [{n for each in graph.operators for n in each.subgraphs} for graph in model.subgraphs]
+    level = {0}
+    for _ in range(MAXIMUM_NESTING):
+        level = {inner for number in level for inner in called[number]}
+    require(not level, f"subgraphs call each other in a cycle, or {MAXIMUM_NESTING} deep")
 
 
 def _check_order(subgraph: Subgraph) -> None:

@@ -19,6 +19,8 @@ from shohin.graph import ops
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float
 
+MAXIMUM_OPERATORS = 2**20
+
 
 class Lowering:
     """One pass over a model. `state` follows the variables as operators assign them."""
@@ -27,6 +29,7 @@ class Lowering:
         self.model = model
         self.stand_ins = stand_ins
         self.state = dict(state)
+        self.allowance = MAXIMUM_OPERATORS
 
     def state_touched(self, subgraphs: Sequence[int]) -> list[str]:
         return state_names(self.model, subgraphs)
@@ -45,6 +48,9 @@ class Lowering:
             len(arguments) == len(subgraph.inputs),
             f"subgraph {number} takes {len(subgraph.inputs)} inputs, not {len(arguments)}",
         )
+        # Subgraphs that call others twice over would multiply without end.
+        self.allowance -= len(subgraph.operators) + len(subgraph.tensors)
+        require(self.allowance > 0, f"the subgraphs unfold to over {MAXIMUM_OPERATORS} operators")
         if not trained:
             declared = [subgraph.tensors[index] for index in subgraph.inputs]
             arguments = list(map(raw, arguments, declared))

@@ -129,7 +129,7 @@ def add(layer: Layer, a: Value, b: Value, *, activation: int = 0) -> Value:
     ]
     multiplier = Multiplier.nearest(unit / (2**ADDITION_HEADROOM * layer.output.scale))
     rectified = is_rectified(layer, activation)
-    steps = quantization.rescale_rounding_twice(combine(*aligned), multiplier, rectified)
+    steps = quantization.rescale(combine(*aligned), multiplier, rectified)
     return finish(layer, steps, activation)
 
 
@@ -141,7 +141,7 @@ def multiply(layer: Layer, a: Value, b: Value, *, activation: int = 0) -> Value:
         first, second, output = (t.affine.scale for t in (*map(layer.input, (0, 1)), layer.output))
         with np.errstate(all="ignore"):
             multiplier = Multiplier.nearest((first * second / output)[0])
-        y = quantization.rescale_rounding_twice(y, multiplier, is_rectified(layer, activation))
+        y = quantization.rescale(y, multiplier, is_rectified(layer, activation))
     return finish(layer, y, activation)
 
 
@@ -179,9 +179,7 @@ def quantize(layer: Layer, x: Value) -> Value:
     if not layer.is_integer:
         return x
     multiplier = Multiplier.nearest(layer.input(0).scale / layer.output.scale)
-    return finish(
-        layer, quantization.rescale_rounding_twice(layer.centred(0, x, INT32), multiplier)
-    )
+    return finish(layer, quantization.rescale(layer.centred(0, x, INT32), multiplier))
 
 
 @operator("FAKE_QUANT")

@@ -8,11 +8,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from shohin.errors import UnsupportedError
 from shohin.formats.tflite.registry import Kind, Layer, operator, raw
 from shohin.formats.tflite.state import resource_name
 from shohin.graph import ops
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import BOOL, is_float
+
+MOST_UNROLLED_TURNS = 64
+
+
+def _holds(condition: Value) -> bool:
+    require(condition.dtype == BOOL and condition.size == 1, f"{condition.type} is no condition")
+    return bool(ops.known(condition).item())
 
 
 def _call(layer: Layer, number: int, names: Sequence[str], *values: Value) -> list[Value]:
@@ -44,12 +52,12 @@ def branch(
     names = layer.run.state_touched(numbers)
     arguments = [*(layer.run.state[name] for name in names), *inputs]
     then, otherwise = (partial(_call, layer, number, names, *arguments) for number in numbers)
-    require(condition.dtype == BOOL and condition.size == 1, f"{condition.type} is no condition")
-    if condition.array is None:
-        first, second = ([each.type for each in body()] for body in (then, otherwise))
-        if first != second:
-            condition = ops.constant(ops.known(condition))
-    return _commit(layer, names, ops.branch(condition, then, otherwise))
+    try:
+        results = ops.branch(condition, then, otherwise)
+    except UnsupportedError:
+        # The branches' shapes differ, so each gets a program of its own.
+        results = then() if _holds(condition) else otherwise()
+    return _commit(layer, names, results)
 
 
 @operator("WHILE")
@@ -67,7 +75,15 @@ def loop(
         return test(*_call(layer, body_subgraph_index, names, *carried))
 
     condition, *carried = test(*(layer.run.state[name] for name in names), *inputs)
-    return _commit(layer, names, ops.while_loop(turn, condition, carried))
+    try:
+        return _commit(layer, names, ops.while_loop(turn, condition, carried))
+    except UnsupportedError as obstacle:
+        # Shapes change from turn to turn, so the turns are laid out one after another.
+        for _ in range(MOST_UNROLLED_TURNS + 1):
+            if not _holds(condition):
+                return _commit(layer, names, carried)
+            condition, *carried = turn(*carried)
+        raise UnsupportedError(f"after {MOST_UNROLLED_TURNS} turns, {obstacle}") from None
 
 
 @operator("CALL_ONCE", kind=Kind.RAW)

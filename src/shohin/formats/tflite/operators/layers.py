@@ -67,12 +67,12 @@ def _convolved(
     y = _biased(product, bias)
     if layer.is_integer:
         factors = _factors(layer, x, 1, axis)
-        if layer.output.dtype == np.uint8 and factors.size == 1:
+        if layer.output.dtype == np.uint8 and layer.operator.kind != "TRANSPOSE_CONV":
             # The older uint8 kernels multiply the two scales in float32.
             product_scale = np.float32(layer.input(x).scale) * layer.input(1).affine.scale
             factors = product_scale.astype(np.float64) / layer.output.scale
         multiplier = Multiplier.nearest(factors)
-        y = quantization.rescale_rounding_twice(y, multiplier, is_rectified(layer, activation))
+        y = quantization.rescale(y, multiplier, is_rectified(layer, activation))
     return finish(layer, y, activation)
 
 
@@ -237,7 +237,7 @@ def batch_matmul(
         ops.move_axis(b, -1, -2) if adjoint_rhs else b,
     )
     if layer.is_integer:
-        y = quantization.rescale_rounding_twice(y, Multiplier.nearest(_factors(layer, 0, 1, 0)))
+        y = quantization.rescale(y, Multiplier.nearest(_factors(layer, 0, 1, 0)))
     return finish(layer, y)
 
 

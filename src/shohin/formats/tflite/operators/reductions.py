@@ -45,7 +45,7 @@ def total(layer: Layer, x: Value, axes: Value, *, keep_dims: bool = False) -> Va
     multiplier = Multiplier.nearest(layer.input(0).scale / layer.output.scale)
     if averages and x.size:
         multiplier = _divided(multiplier, x.size // sums.size)
-    return finish(layer, quantization.rescale_rounding_twice(sums, multiplier))
+    return finish(layer, quantization.rescale(sums, multiplier))
 
 
 @operator("ARG_MAX", "ARG_MIN")
