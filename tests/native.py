@@ -27,6 +27,9 @@ def _tested_targets():
 
 
 TESTED_TARGETS = _tested_targets()
+NATIVE_TARGETS = {
+    name: each for name, each in TESTED_TARGETS.items() if each.architecture == platform.machine()
+}
 every_target = pytest.mark.parametrize("target", TESTED_TARGETS.values(), ids=TESTED_TARGETS)
 
 

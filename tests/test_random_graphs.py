@@ -1,0 +1,51 @@
+"""Compiled random graphs, gradients included, against their NumPy meaning.
+
+`python -m tests.random_graphs SEED 1` shrinks a failure.
+"""
+
+import pytest
+
+from shohin.graph.core import Graph, Primitive
+from tests.random_graphs.builder import random_case
+from tests.random_graphs.judge import complaint, expectations
+from tests.random_graphs.running import problem, settings
+
+SEEDS = range(250)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_compiled_graph_gives_its_meaning(seed):
+    case = random_case(seed)
+    for setting in settings(seed):
+        assert problem(case, setting) is None, setting
+
+
+def operations(graph):
+    for node in graph.nodes:
+        yield type(node.operation)
+        for region in vars(node.operation).values():
+            if isinstance(region, Graph):
+                yield from operations(region)
+
+
+def primitives(kind):
+    subclasses = kind.__subclasses__()
+    if not subclasses and kind.__module__.startswith("shohin.graph."):
+        yield kind
+    for each in subclasses:
+        yield from primitives(each)
+
+
+def test_the_seeds_reach_every_primitive():
+    reached = {kind for seed in SEEDS for kind in operations(random_case(seed).graph)}
+    assert set(primitives(Primitive)) - reached == set()
+
+
+def test_the_tolerances_catch_a_small_error_in_most_results():
+    caught = [
+        complaint([expected * expected.dtype.type(1.003)], [(expected, tolerance)]) is not None
+        for seed in SEEDS
+        for expected, tolerance in expectations(random_case(seed))
+        if expected.dtype == "f4" and expected.any()
+    ]
+    assert sum(caught) > 0.9 * len(caught)
