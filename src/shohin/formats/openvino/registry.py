@@ -27,6 +27,16 @@ from shohin.graph.dtypes import is_integer
 
 NEWEST_OPSET = 17  # A later one may hold a new form of any operator.
 
+# Attributes that converters wrote, which are no part of the operator: OpenVINO never reads them.
+LEFTOVERS = {
+    "convolution": {"output_padding"},
+    "groupconvolution": {"output_padding"},
+    "maxpool": {"exclude_pad"},
+    "mvn": {"reduction_axes"},
+    "priorboxclustered": {"flip"},
+    "detectionoutput": {"eta", "pad_mode", "resize_mode", "visualize"},
+}
+
 Integers = tuple[int, ...]
 Floats = tuple[float, ...]
 Names = tuple[str, ...]
@@ -85,6 +95,8 @@ class Operator:
         parsed = {}
         for attribute, text in layer.attributes.items():
             name = attribute.replace("-", "_")
+            if name in LEFTOVERS.get(layer.kind, ()):
+                continue
             if name not in self.keywords or name == "scope":
                 raise UnsupportedError(f"the attribute {attribute!r} is not supported")
             parsed[name] = _parse(text, self.keywords[name].annotation, attribute)

@@ -3,6 +3,7 @@
 from shohin.formats.openvino.operators import (
     arithmetic,
     control,
+    detection,
     indexing,
     interpolation,
     normalization,
@@ -17,6 +18,7 @@ from shohin.formats.openvino.operators.state import initial_state
 __all__ = [
     "arithmetic",
     "control",
+    "detection",
     "indexing",
     "initial_state",
     "interpolation",

@@ -11,7 +11,7 @@ import numpy as np
 
 from shohin.formats.openvino.elements import ElementType
 from shohin.formats.openvino.registry import only_number, operator
-from shohin.graph import ops
+from shohin.graph import ops, trigonometry
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, extremes, is_float
 from shohin.specs import DType
@@ -38,37 +38,21 @@ def _in_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return rounded
 
 
-def _asin(x: Value) -> Value:
-    return ops.atan(x / (1 + ops.sqrt((1 - x) * (1 + x)))) * 2
-
-
-def _sinh(x: Value) -> Value:
-    return (ops.expm1(x) - ops.expm1(-x)) * 0.5
-
-
-def _asinh(x: Value) -> Value:
-    size = ops.where(x < 0, -x, x)
-    small = ops.minimum(size, 1e8)  # Beyond this the root equals x, whose square may overflow.
-    near = ops.log1p(small + small * small / (1 + ops.sqrt(1 + small * small)))
-    result = ops.where(size > 1e8, ops.log(ops.maximum(size, 1e8)) + math.log(2), near)
-    return ops.where(x < 0, -result, result)
-
-
 def _unary(type: str, since: int, function: Callable[[Value], Value], roles: str = "p") -> None:
     operator(type, since, roles)(lambda x: function(x))
 
 
 for _type, _since, _function in [
     ("Abs", 1, ops.absolute),
-    ("Acos", 1, _in_floats(lambda x: ops.atan(ops.sqrt((1 - x) / (1 + x))) * 2)),
-    ("Acosh", 4, _in_floats(lambda x: ops.log(x + ops.sqrt(x - 1) * ops.sqrt(x + 1)))),
-    ("Asin", 1, _in_floats(_asin)),
-    ("Asinh", 4, _in_floats(_asinh)),
+    ("Acos", 1, _in_floats(trigonometry.acos)),
+    ("Acosh", 4, _in_floats(trigonometry.acosh)),
+    ("Asin", 1, _in_floats(trigonometry.asin)),
+    ("Asinh", 4, _in_floats(trigonometry.asinh)),
     ("Atan", 1, _in_floats(ops.atan)),
-    ("Atanh", 4, _in_floats(lambda x: (ops.log1p(x) - ops.log1p(-x)) * 0.5)),
+    ("Atanh", 4, _in_floats(trigonometry.atanh)),
     ("BitwiseNot", 13, lambda x: ~x),
     ("Cos", 1, _in_floats(ops.cos)),
-    ("Cosh", 1, _in_floats(lambda x: (ops.exp(x) + ops.exp(-x)) * 0.5)),
+    ("Cosh", 1, _in_floats(trigonometry.cosh)),
     ("Erf", 1, _in_floats(ops.erf)),
     ("Exp", 1, ops.exp),
     ("HSigmoid", 5, ops.hard_sigmoid),
@@ -81,11 +65,11 @@ for _type, _since, _function in [
     ("Result", 1, lambda x: x),
     ("Sigmoid", 1, ops.sigmoid),
     ("Sin", 1, _in_floats(ops.sin)),
-    ("Sinh", 1, _in_floats(_sinh)),
+    ("Sinh", 1, _in_floats(trigonometry.sinh)),
     ("SoftPlus", 4, ops.softplus),
     ("SoftSign", 9, lambda x: x / (ops.absolute(x) + 1)),
     ("Sqrt", 1, _in_floats(ops.sqrt)),
-    ("Tan", 1, _in_floats(lambda x: ops.sin(x) / ops.cos(x))),
+    ("Tan", 1, _in_floats(trigonometry.tan)),
     ("Tanh", 1, _in_floats(ops.tanh)),
 ]:
     _unary(_type, _since, _function)

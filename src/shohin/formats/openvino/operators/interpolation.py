@@ -1,4 +1,4 @@
-"""Interpolate, in its three forms."""
+"""Interpolate, in its three forms, and GridSample."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from shohin.formats.openvino.registry import Integers, integers, operator, same_lengths
-from shohin.graph import ops, resize
+from shohin.graph import ops, resize, sampling
 from shohin.graph.core import Value, normal_axis, require
-from shohin.graph.dtypes import FLOAT32, is_float
+from shohin.graph.dtypes import BOOL, FLOAT32
 
 Mode = Literal["nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow"]
 Coordinates = Literal[
@@ -72,6 +72,8 @@ def interpolate(
     extents = [x.shape[axis] for axis in listed]
     sizes, scales = _sizes_and_scales(extents, target, shape_calculation_mode == "scales")
     require(all(0 < size < 2**24 for size in sizes), f"cannot resize to {sizes}")
+    if mode == "linear" and x.rank < 5:
+        mode = "linear_onnx"  # As OpenVINO does, which therefore does not antialias these.
     pillow, rule = mode.endswith("pillow"), coordinate_transformation_mode
     method = resize.Resampling(
         "cubic" if "cubic" in mode else "linear",
@@ -89,7 +91,7 @@ def interpolate(
         return x
     if not changed:
         return x
-    require(is_float(x.dtype) or x.dtype.kind in "iu", f"cannot interpolate {x.dtype}")
+    require(x.dtype != BOOL, "cannot interpolate bool")
     along, sizes, scales = map(list, zip(*changed, strict=True))
     return resize.resize(x, along, sizes, method, None if pillow else scales)
 
@@ -143,7 +145,7 @@ def interpolate_1(
         x,
         sizes,
         ops.constant(sorted(axes), np.int64),
-        mode="linear_onnx" if mode == "linear" and (spatial or x.rank < 5) else mode,
+        mode="linear_onnx" if mode == "linear" and spatial else mode,
         shape_calculation_mode="sizes",
         coordinate_transformation_mode="align_corners" if align_corners else "asymmetric",
         nearest_mode="simple",
@@ -151,3 +153,15 @@ def interpolate_1(
         pads_begin=pads_begin,
         pads_end=pads_end,
     )
+
+
+@operator("GridSample", 9, "do")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: bool = False,
+    mode: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+) -> Value:
+    return sampling.grid_sample(x, grid, mode.removeprefix("bi"), padding_mode, align_corners)

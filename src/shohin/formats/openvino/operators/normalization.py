@@ -35,7 +35,6 @@ def mean_variance_2(
     eps: float,
     across_channels: bool = False,
     normalize_variance: bool = False,
-    reduction_axes: str = "",  # Written by OpenVINO, which derives it again from across_channels.
 ) -> Value:
     axes = list(range(1 if across_channels else 2, x.rank))
     return normalization.mean_variance_norm(x, axes, eps, True, normalize_variance)
@@ -73,5 +72,5 @@ def local_response(
 ) -> Value:
     listed = sorted(set(integers(axes)))
     require(size > 0 and len(listed) <= x.rank, f"no window has size {size} on axes {listed}")
-    share = alpha / size ** len(listed)
-    return normalization.local_response_norm(x, listed, size // 2, size // 2, bias, share, beta)
+    share, reach = alpha / size ** len(listed), (size - 1) // 2
+    return normalization.local_response_norm(x, listed, reach, reach, bias, share, beta)

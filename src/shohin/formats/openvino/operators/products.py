@@ -9,17 +9,42 @@ import numpy as np
 from shohin.formats.openvino.registry import operator
 from shohin.graph import ops
 from shohin.graph.core import Value, require
-from shohin.graph.dtypes import BOOL, is_float
+from shohin.graph.dtypes import BOOL, INT16, INT32, is_float
+from shohin.graph.einsum import einsum
+from shohin.graph.elementwise import Cast, Map
+from shohin.graph.movement import Reshape
 
 
 def _swapped(x: Value) -> Value:
     return ops.move_axis(x, -1, -2) if x.rank > 1 else x
 
 
+def _is_byte(x: Value) -> bool:
+    if x.array is not None:
+        return bool(x.array.min(initial=0) >= -255 and x.array.max(initial=0) <= 255)
+    if isinstance(x.operation, Reshape):
+        return _is_byte(x.node.inputs[0])
+    return isinstance(x.operation, Cast) and x.node.inputs[0].dtype.itemsize == 1
+
+
+def _fits_int16(x: Value) -> bool:
+    """Whether these int32 are bytes, perhaps less a zero point, as in a quantised layer."""
+    parts = x.node.inputs if x.operation == Map("subtract") else [x]
+    return all(map(_is_byte, parts))
+
+
 @operator("MatMul", roles="ww")
 def matmul(a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False) -> Value:
+    dtype = a.dtype
+    if a.dtype == b.dtype == INT32 and _fits_int16(a) and _fits_int16(b):
+        a, b = ops.cast(a, INT16), ops.cast(b, INT16)  # The integer kernels take these.
     product = ops.matmul(_swapped(a) if transpose_a else a, _swapped(b) if transpose_b else b)
-    return ops.cast(product, a.dtype)
+    return ops.cast(product, dtype)
+
+
+@operator("Einsum", 7, "w*")
+def einsum_(first: Value, *others: Value, equation: str) -> Value:
+    return einsum(equation, [first, *others])
 
 
 @operator("ScaledDotProductAttention", 13, "wwwd-o")

@@ -104,9 +104,7 @@ def _convolutions(prefix: str, grouped: bool) -> None:
         pads_begin: Integers = (),
         pads_end: Integers = (),
         auto_pad: AutoPad = "explicit",
-        output_padding: Integers = (),  # Old converters wrote zeros here.
     ) -> Value:
-        require(not any(output_padding), "only a transposed convolution has output padding")
         x = _channels_last(x)
         filters, groups = _filters(weights, x, grouped)
         padding = pads_begin, pads_end, auto_pad
@@ -144,7 +142,7 @@ def _convolutions(prefix: str, grouped: bool) -> None:
                 extent = whole - before - after
             elif automatic:
                 total = max(whole - extent, 0)
-                before = total - total // 2 if auto_pad == "same_lower" else total // 2
+                before = total // 2 if auto_pad == "same_lower" else total - total // 2
             require(extent > 0, f"the output cannot have an axis of {extent}")
             slides.append(
                 Slide(extent, inputs[axis], kernel[axis], strides[axis], dilations[axis], before)
@@ -247,7 +245,6 @@ def max_pool_1(
     pads_end: Integers = (),
     rounding_type: Rounding = "floor",
     auto_pad: AutoPad = "explicit",
-    exclude_pad: bool = True,  # Old converters wrote it; padding never wins either way.
 ) -> Value:
     return max_pool(
         x,
@@ -276,7 +273,10 @@ def average_pool(
     x = _channels_last(x)
     padding = pads_begin, pads_end, auto_pad
     window, pads = _pooled_window(x, kernel, strides, dilations, padding, rounding_type)
-    return _channels_first(ops.average_pool(x, window, None if exclude_pad else pads))
+    # Where padding counts and there is any, so do the cells that rounding up adds after it.
+    counted = [(axis.before, max(axis.after, 0)) for axis in window.axes]
+    padded = not exclude_pad and any(map(any, pads))
+    return _channels_first(ops.average_pool(x, window, counted if padded else None))
 
 
 @operator("AdaptiveAvgPool", 8)
