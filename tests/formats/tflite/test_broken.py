@@ -111,7 +111,7 @@ def with_structure_changed(contents, random):
         case 1:
             tensor.type = random.integers(19)
         case 2:
-            operator.inputs = random.permutation(operator.inputs).tolist()
+            operator.inputs = random.permutation(operator.inputs.tolist()).tolist()
         case 3:
             operator.inputs = [
                 *operator.inputs[: random.integers(4)],

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from circle_schema.v0_10 import circle
 
 from shohin.errors import ModelError
 from tests.formats.tflite.building import (
@@ -13,8 +14,12 @@ from tests.formats.tflite.building import (
     constant,
     fed,
     options,
+    pack,
     read,
     single,
+    table,
+    unpack,
+    written,
 )
 from tests.formats.tflite.cases import CASES, normal
 from tests.support import assert_close
@@ -36,6 +41,22 @@ def test_if_with_equal_and_unequal_shapes(otherwise):
     main = single("IF", [np.array([True]), x], BRANCHES, Tensor(shape=(3,)))
     contents = build(main, single("EXP", [x]), single(kind, [x, *more]))
     agree_over_calls(contents, *([np.array([flag]), x] for flag in (True, False, True)))
+
+
+def test_composite_means_its_decomposition():
+    x = normal(3)
+    root = unpack(
+        build(single("STABLEHLO_COMPOSITE", [x], outputs=Tensor(shape=(3,))), single("EXP", [x]))
+    )
+    operator = root.subgraphs[0].operators[0]
+    operator.builtinOptions2Type = circle.BuiltinOptions2.BuiltinOptions2.StableHLOCompositeOptions
+    operator.builtinOptions2 = table(
+        "StableHLOCompositeOptions",
+        name="odml.exp",
+        decompositionSubgraphIndex=1,
+        compositeAttributes=[],
+    )
+    agree_over_calls(written(read(pack(root))), [x])
 
 
 def loop(step, x):

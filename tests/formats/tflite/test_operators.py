@@ -1,19 +1,30 @@
 """Each operator against LiteRT."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
 from shohin.formats.tflite import operators  # noqa: F401
 from shohin.formats.tflite.registry import OPERATORS
-from tests.formats.tflite.building import LiteRT, build, options, run, single
+from tests.formats.tflite.building import LiteRT, Tensor, build, options, run, run_in_onert, single
 from tests.formats.tflite.cases import CASES, normal, weights
 from tests.support import assert_close
 
 # Only the XNNPACK delegate knows MediaPipe's operator.
 KERNELS = {"Convolution2DTransposeBias": "AUTO"}
 TESTED_ELSEWHERE = {
-    *("IF", "WHILE", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"),
+    *(
+        "IF",
+        "WHILE",
+        "STABLEHLO_COMPOSITE",
+        "CALL_ONCE",
+        "VAR_HANDLE",
+        "READ_VARIABLE",
+        "ASSIGN_VARIABLE",
+    ),
     *("QUANTIZE", "DENSIFY", "INSTANCE_NORM", "RMS_NORM", "BatchMatMulV2"),
 }
 
@@ -52,6 +63,16 @@ def test_rms_norm():
     assert_close(run(build(graph, identifier=b"CIR0"), x)[0], expected)
 
 
+def test_rms_norm_matches_onert(tmp_path):
+    x = normal(2, 3, 5)
+    graph = single(
+        "RMS_NORM", [x, weights(5)], options("RmsNorm", epsilon=0.01), Tensor(shape=x.shape)
+    )
+    contents, path = build(graph, identifier=b"CIR0"), tmp_path / "norm.circle"
+    path.write_bytes(contents)
+    assert_close(run(contents, x)[0], run_in_onert(path, x)[0])
+
+
 def test_tensorflow_batch_matmul():
     a, b = normal(2, 4, 3), normal(2, 4, 5)
     packed = bytes(flexbuffers.Dumps({"adj_x": True, "adj_y": False, "T": 0}))
@@ -62,3 +83,8 @@ def test_concatenation_applies_its_activation():
     a, b = normal(4), normal(3)
     graph = single("CONCATENATION", [a, b], options("Concatenation", fusedActivationFunction=1))
     assert_close(run(build(graph), a, b)[0], np.maximum(np.concatenate([a, b]), 0))
+
+
+def test_the_manual_lists_every_operator():
+    page = (Path(__file__).parents[3] / "docs" / "tflite.md").read_text()
+    assert {name.removeprefix("custom ") for name in OPERATORS} <= set(re.findall(r"\w+", page))

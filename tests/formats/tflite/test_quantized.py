@@ -12,9 +12,11 @@ from tests.formats.tflite.building import (
     constant,
     fed,
     options,
+    pack,
     run,
     single,
     steps_apart,
+    unpack,
 )
 
 SEEDS = int(os.environ.get("SHOHIN_TEST_SEEDS", 6))
@@ -253,3 +255,28 @@ def test_random_layers_are_bit_exact(make, dtype):
 @pytest.mark.parametrize(("make", "dtype"), listed(WITHIN_A_STEP))
 def test_other_layers_are_within_one_step(make, dtype):
     assert max(distance(make(Chance(seed, dtype))) for seed in range(SEEDS // 3)) <= 1
+
+
+def integer_lstm(chance):
+    """8-bit inputs and weights, with a 16-bit cell."""
+    x, units = chance.input(2, 6, 9, about=0.01), 12
+    h = Tensor(np.int8, 1 / 128, -1, shape=(2, units), fields={"isVariable": True})
+    c = Tensor(np.int16, 2.0**-11, shape=(2, units), fields={"isVariable": True})
+    forward = [constant(chance.raw(units, 9), chance.scale(0.003)) for _ in range(4)]
+    backward = [constant(chance.raw(units, units), chance.scale(0.002)) for _ in range(4)]
+    biases = [constant(np.int32(chance.raw(units)) * 99, x.scale * w.scale) for w in forward]
+    inputs = [x, *forward, *backward, *[None] * 3, *biases, None, None, h, c, *[None] * 4]
+    chosen = options("UnidirectionalSequenceLSTM", fusedActivationFunction=4, cellClip=10.0)
+    graph = single("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, chosen, Tensor(np.int8, 1 / 128, -1))
+    root = unpack(build(graph))
+    # LiteRT takes the hidden state's scale from the last of five intermediate tensors.
+    (subgraph,) = root.subgraphs
+    subgraph.operators[0].intermediates = [len(subgraph.tensors)] * 5
+    subgraph.tensors.append(subgraph.tensors[-1])
+    return pack(root), x.fed
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
+def test_integer_lstm(seed):
+    contents, x = integer_lstm(Chance(seed, np.int8))
+    assert steps_apart(run(contents, x)[0], LiteRT(contents)(x)[0]) <= 1

@@ -60,15 +60,24 @@ def with_reals(tensor: Tensor, reals: Array, keep_scale: bool = False) -> Tensor
     reals, old = np.asarray(reals, np.float32), tensor.quantization
     if not np.isfinite(reals).all():
         raise InputError(f"{tensor.name!r} cannot be quantised: it holds NaN or infinity")
-    if (keep_scale or not tensor.is_quantized) and (
-        reals.shape == tensor.shape or not old.per_channel
-    ):
+    fits = reals.shape == tensor.shape or not old.per_channel
+    # A bias's scale is not its own: `settle_biases` gives it the layer's.
+    if fits and (keep_scale or not tensor.is_quantized):
         return _rounded(tensor, reals, old)
     others = tuple(n for n in range(reals.ndim) if not (old.per_channel and n == old.axis))
     low, high = (extreme(reals, others, initial=0).reshape(-1) for extreme in (np.min, np.max))
-    return _rounded(
-        tensor, reals, _covering(low, high, tensor.dtype, _is_symmetric(tensor), old.axis)
-    )
+    affine = _covering(low, high, tensor.dtype, _is_symmetric(tensor), old.axis)
+    return _rounded(tensor, reals, affine)
+
+
+def _with_room_for(bias: Array, weights: Tensor, input_scale: float) -> Tensor:
+    """The weights, on a coarser grid if the bias would overflow int32 on theirs."""
+    old = weights.affine
+    least = np.abs(bias).reshape(old.scale.size, -1).max(1) / input_scale / BIAS_ROOM
+    if np.all(old.scale >= least):
+        return weights
+    scale = np.maximum(old.scale, least).astype(np.float32)
+    return _rounded(weights, real_contents(weights), replace(old, scale=scale))
 
 
 def settle_biases(draft: Draft) -> None:
@@ -86,15 +95,9 @@ def settle_biases(draft: Draft) -> None:
         if weights.affine.per_channel and weights.affine.scale.size != reals.size:
             raise InputError(f"{bias.name!r} needs one value for each output of {weights.name!r}")
         if bias.dtype.itemsize == 4 and weights.stored is not None:
-            least = (
-                np.abs(reals).reshape(weights.affine.scale.size, -1).max(1) / x.scale / BIAS_ROOM
-            )
-            if np.any(weights.affine.scale < least):
-                scale = np.maximum(weights.affine.scale, least).astype(np.float32)
-                weights = _rounded(
-                    weights, real_contents(weights), replace(weights.affine, scale=scale)
-                )
-                draft.replace_input(position, slots[1], weights)
+            roomy = _with_room_for(reals, weights, x.scale)
+            if roomy is not weights:
+                draft.replace_input(position, slots[1], weights := roomy)
         scale = weights.affine.scale * np.float32(x.scale)
         affine = Affine(scale, np.zeros(scale.shape, np.int64), max(reals.ndim - 1, 0))
         draft.replace_input(position, slots[2], _rounded(bias, reals, affine))
@@ -123,11 +126,19 @@ def _fixed(subgraph: Subgraph) -> set[int]:
         definition = OPERATORS[operator.kind]
         touched = [*operator.given, *operator.outputs]
         has_state = any(subgraph.tensors[index].is_variable for index in touched)
-        if definition.kind == Kind.RAW or operator.subgraphs or has_state:
+        is_hybrid = any(is_float(subgraph.tensors[index].dtype) for index in operator.outputs)
+        if operator.subgraphs or operator.kind == "CAST":
             fixed.update(touched)
+        elif definition.kind == Kind.RAW or has_state:
+            fixed.update([] if is_hybrid else touched)
         elif definition.fixed_range or (operator.kind == "QUANTIZE" and touched[0] in fixed):
             fixed.update(operator.outputs)
     return fixed
+
+
+def bound_scales(subgraph: Subgraph) -> set[int]:
+    """The tensors that cannot choose a scale for themselves."""
+    return _fixed(subgraph).union(*(group for group in tied_groups(subgraph) if len(group) > 1))
 
 
 def values_to_measure(frame: Frame) -> dict[str, Value]:
@@ -144,35 +155,41 @@ def values_to_measure(frame: Frame) -> dict[str, Value]:
     }
 
 
+def _calibrate(
+    draft: Draft, group: set[int], ranges: Mapping[str, tuple[float, float]], are_weights: bool
+) -> None:
+    members = {index: draft.tensors[index] for index in sorted(group)}
+    computed = [each for each in members.values() if each.stored is None]
+    # A group with a tensor of the frozen layers keeps the scale that they need.
+    if not computed or any(t.name not in ranges or t.affine.per_channel for t in computed):
+        return
+    constants = {n: real_contents(each) for n, each in members.items() if each.stored is not None}
+    seen = [ranges[each.name] for each in computed]
+    seen += [(each.min(initial=0), each.max(initial=0)) for each in constants.values()]
+    symmetric = _is_symmetric(computed[0]) and (are_weights or computed[0].dtype.itemsize == 2)
+    affine = _covering(
+        np.array([np.min(seen)]), np.array([np.max(seen)]), computed[0].dtype, symmetric
+    )
+    for index, tensor in members.items():
+        if index in constants:
+            draft.tensors[index] = _rounded(tensor, constants[index], affine)
+        else:
+            draft.edit(index, quantization=affine)
+
+
 def with_ranges(model: Model, ranges: Mapping[str, tuple[float, float]]) -> Model:
-    draft, fixed = Draft(model.main), _fixed(model.main)
     for name, extremes in ranges.items():
         if not np.isfinite(extremes).all():
             raise InputError(f"{name!r} cannot be quantised: it holds NaN or infinity")
+    draft, fixed = Draft(model.main), _fixed(model.main)
+    weights = {
+        index
+        for operator in model.main.operators
+        for slot, index in enumerate(operator.inputs)
+        if slot in OPERATORS[operator.kind].weights
+    }
     for group in tied_groups(model.main):
-        members = {index: draft.tensors[index] for index in sorted(group)}
-        computed = [each for each in members.values() if each.stored is None]
-        constants = {
-            n: real_contents(each)
-            for n, each in members.items()
-            if computed and each.stored is not None
-        }
-        # A group with a tensor of the frozen layers keeps the scale that they need.
-        if not computed or group & fixed or any(each.name not in ranges for each in computed):
-            continue
-        if any(each.affine.per_channel for each in members.values()):
-            continue
-        seen = [ranges[each.name] for each in computed]
-        seen += [(each.min(initial=0), each.max(initial=0)) for each in constants.values()]
-        symmetric = computed[0].dtype.itemsize == 2 or any(
-            _is_symmetric(members[n]) for n in constants
-        )
-        low, high = np.array([np.min(seen)]), np.array([np.max(seen)])
-        affine = _covering(low, high, computed[0].dtype, symmetric)
-        for index, tensor in members.items():
-            if index in constants:
-                draft.tensors[index] = _rounded(tensor, constants[index], affine)
-            else:
-                draft.edit(index, quantization=affine)
+        if group.isdisjoint(fixed):
+            _calibrate(draft, group, ranges, are_weights=not group.isdisjoint(weights))
     settle_biases(draft)
     return model.with_subgraph(0, draft.finished())

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from shohin.errors import InputError, UnsupportedError
-from shohin.formats.tflite.calibration import settle_biases, tied_groups, with_reals
+from shohin.formats.tflite.calibration import bound_scales, settle_biases, with_reals
 from shohin.formats.tflite.draft import Draft
 from shohin.formats.tflite.lowering import Frame, Lowering
 from shohin.formats.tflite.model import Model, Subgraph
 from shohin.formats.tflite.parameters import Parameters
 from shohin.formats.tflite.state import zero_state
-from shohin.formats.tflite.storage import decode, with_contents
+from shohin.formats.tflite.storage import decode, real_contents, with_contents
 from shohin.graph import ops
 from shohin.graph.core import replaced
 from shohin.graph.dtypes import FLOAT32
@@ -37,11 +37,12 @@ def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
             raise InputError(f"{name!r} has the shape {list(old)}, which cannot become {list(new)}")
     for number in model.reachable():
         subgraph = model.subgraphs[number]
-        draft = Draft(subgraph)
-        tied = {index for group in tied_groups(subgraph) if len(group) > 1 for index in group}
+        draft, bound = Draft(subgraph), bound_scales(subgraph)
         for index, tensor in enumerate(subgraph.tensors):
-            if tensor.name in arrays:
-                draft.tensors[index] = with_reals(tensor, arrays[tensor.name], index in tied)
+            array = arrays.get(tensor.name)
+            # Weights that did not change keep their bytes: rounding again could move them.
+            if array is not None and not np.array_equal(array, real_contents(tensor)):
+                draft.tensors[index] = with_reals(tensor, array, index in bound)
         settle_biases(draft)
         model = model.with_subgraph(number, draft.finished())
     return _follow_shapes(model, resized) if resized else model

@@ -24,6 +24,7 @@ from shohin.formats.tflite.model import (
 from shohin.formats.tflite.schema import (
     CIRCLE,
     DTYPES,
+    LATER_OPTIONS_NAMES,
     OPERATOR_NAMES,
     OPTIONS_NAMES,
     TYPE_NAMES,
@@ -154,6 +155,9 @@ class _Parser:
             elsewhere = table.LargeCustomOptionsSize() > 0
             return Operator(kind, inputs, outputs, {"packed": packed}, has_newer_options=elsewhere)
         found, name = table.BuiltinOptions(), OPTIONS_NAMES.get(table.BuiltinOptionsType())
+        if table.BuiltinOptions2Type():
+            found = table.BuiltinOptions2()
+            name = LATER_OPTIONS_NAMES.get(table.BuiltinOptions2Type())
         if found is None or name is None or name == "NONE":
             unknown = found is not None and name is None
             return Operator(kind, inputs, outputs, has_newer_options=unknown)

@@ -30,6 +30,8 @@ REDUNDANT_OPTIONS = {
     *("asymmetric_quantize_inputs", "pot_scale_int16"),
     # Indices are always checked against their axes, and their order does not matter.
     "validate_indices",
+    # They only label a composite, for delegates that have a kernel for it.
+    *("name", "version", "composite_attributes", "composite_attributes_format"),
 }
 
 

@@ -27,6 +27,7 @@ def _names(enumeration: type) -> dict[int, str]:
 
 OPERATOR_NAMES = _names(schema.BuiltinOperator.BuiltinOperator)
 OPTIONS_NAMES = _names(schema.BuiltinOptions.BuiltinOptions)
+LATER_OPTIONS_NAMES = _names(schema.BuiltinOptions2.BuiltinOptions2)
 TYPE_NAMES = {
     **_names(schema.TensorType.TensorType),
     **dict(enumerate(("INT2", "UINT4", "FLOAT8_E4M3FN", "FLOAT8_E5M2"), 19)),  # TFLite's alone.
@@ -77,5 +78,5 @@ def decoding(what: str) -> Iterator[None]:
     """FlatBuffers checks no offset: a bad one surfaces as one of Python's own errors."""
     try:
         yield
-    except (struct.error, IndexError, TypeError, ValueError, OverflowError) as error:
+    except (struct.error, LookupError, TypeError, ValueError, OverflowError) as error:
         raise ModelError(f"{what} is damaged or cut short") from error

@@ -86,6 +86,11 @@ def loop(
         raise UnsupportedError(f"after {MOST_UNROLLED_TURNS} turns, {obstacle}") from None
 
 
+@operator("STABLEHLO_COMPOSITE")
+def composite(layer: Layer, *inputs: Value, decomposition_subgraph_index: int) -> Sequence[Value]:
+    return layer.run.call(decomposition_subgraph_index, inputs, layer.is_trained)
+
+
 @operator("CALL_ONCE", kind=Kind.RAW)
 def call_once(layer: Layer, *, init_subgraph_index: int) -> list[Value]:
     """Its subgraph has already given the variables their first values."""

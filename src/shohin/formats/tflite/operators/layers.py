@@ -269,14 +269,13 @@ def pool_2d(
     activation: int,
 ) -> Value:
     inputs = ranked(x, 4).shape[1:3]
-    # A SAME window of twice the input covers all of it from anywhere, and so does any larger one.
-    size = [
-        min(taps, 2 * (extent + stride)) if padding == SAME else taps
-        for taps, extent, stride in zip(
-            (filter_height, filter_width), inputs, (stride_h, stride_w), strict=True
-        )
-    ]
-    window = _window(inputs, size, padding, (stride_h, stride_w))
+    # A stride longer than the input changes nothing, nor does a SAME window far larger than it.
+    limits = [max(extent, 1) for extent in inputs]
+    strides = list(map(min, (stride_h, stride_w), limits))
+    size = [filter_height, filter_width]
+    if padding == SAME:
+        size = [min(taps, 4 * limit) for taps, limit in zip(size, limits, strict=True)]
+    window = _window(inputs, size, padding, strides)
     match layer.operator.kind:
         case "MAX_POOL_2D":
             y = ops.max_pool(x, window)

@@ -18,7 +18,7 @@ LONGEST_TABLE = 2**26  # For axes that are computed element by element while low
 MIRRORS = {0: "reflect", 1: "symmetric"}
 
 
-@operator("SHAPE", "RANK", kind=Kind.RAW)
+@operator("SHAPE", "RANK")
 def shape_of(layer: Layer, x: Value) -> Value:
     found = x.shape if layer.operator.kind == "SHAPE" else x.rank
     return ops.cast(ops.constant(found, INT64), layer.output.dtype)

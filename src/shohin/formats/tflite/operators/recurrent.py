@@ -8,7 +8,7 @@ from functools import partial
 
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.tflite.operators.activations import activate_recurrent
-from shohin.formats.tflite.registry import Layer, operator, ranked
+from shohin.formats.tflite.registry import Layer, operator, ranked, raw, real
 from shohin.graph import normalization, ops, recurrent
 from shohin.graph.core import Value, require
 
@@ -20,7 +20,7 @@ NORMALIZATION_EPSILON = 1e-8
 
 def _require_float(layer: Layer) -> None:
     if layer.input(0).is_quantized:
-        raise UnsupportedError("recurrent layers with integer activations are not supported")
+        raise UnsupportedError("integer activations are not supported in this layer")
 
 
 def _time_first(x: Value, time_major: bool) -> Value:
@@ -60,6 +60,11 @@ class _Lstm:
             total = normalization.layer_norm(total, -1, NORMALIZATION_EPSILON, scale)
         return total + _given(bias)
 
+    def _as_stored(self, position: int, state: Value) -> Value:
+        """An integer layer computes in float here, but rounds its states at every step."""
+        tensor = self.layer.input(position)
+        return state if self.layer.is_trained else real(raw(state, tensor), tensor)
+
     def run(
         self,
         x: Value,
@@ -88,12 +93,13 @@ class _Lstm:
             retained = ops.sigmoid(gate(1, c))
             admitted = 1 - retained if gates.start else ops.sigmoid(gate(0, c))
             c = _bounded(retained * c + admitted * squash(gate(2, c)), self.cell_clip)
+            c = self._as_stored(states + 1, c)
             h = ops.sigmoid(gate(3, c)) * squash(c)
             if projection is not None:
                 h = _dense(h, projection)
-                h = _bounded(
-                    h if projection_bias is None else h + projection_bias, self.projection_clip
-                )
+                h = h if projection_bias is None else h + projection_bias
+                h = _bounded(h, self.projection_clip)
+            h = self._as_stored(states, h)
             return [h, c, h]
 
         initial = [ops.reshape(_given(self.inputs[states + n]), (x.shape[1], -1)) for n in (0, 1)]
@@ -120,7 +126,6 @@ def lstm(
     proj_clip: float,
     time_major: bool = True,
 ) -> Value:
-    _require_float(layer)
     inputs = _padded(x, others, 24)
     sequence = ops.expand_axis(x, 0) if x.rank == 2 else _time_first(x, time_major)
     outputs = _Lstm(layer, inputs, activation, cell_clip, proj_clip).run(
