@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from circle_schema.v0_10 import circle
 
+import shohin
 from shohin.formats import tflite
 from shohin.formats.source import ModelFile
-from tests.support import meaning
 
 FLOAT = np.dtype(np.float32)
 
@@ -195,25 +195,11 @@ def written(source, **metadata):
 class Session:
     """A loaded model, which keeps its state from call to call."""
 
-    def __init__(self, contents):
-        self.source = (
-            read(contents) if isinstance(contents, bytes) else tflite.read_package(contents)
-        )
-        self.reset_state()
-
-    def reset_state(self):
-        self.state = dict(self.source.state)
+    def __init__(self, model):
+        self.model = shohin.load(model, threads=1)
 
     def __call__(self, *arrays):
-        def lower(*values):
-            tensors = dict(zip(self.state, values[len(arrays) :], strict=True))
-            lowered = self.source.lower(values[: len(arrays)], tensors)
-            return [*lowered.outputs, *{**tensors, **lowered.updates}.values()]
-
-        results = meaning(lower, *arrays, *self.state.values())
-        count = len(self.source.outputs)
-        self.state = dict(zip(self.state, results[count:], strict=True))
-        return results[:count]
+        return list(self.model.run(arrays).values())
 
 
 def run(contents, *arrays):

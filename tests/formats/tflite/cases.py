@@ -204,6 +204,7 @@ case("MATRIX_SET_DIAG", normal(2, 4, 3), normal(2, 3))
 
 for kind, shape, lengths in (
     ("COMPLEX_ABS", (3, 1, 12), [1, 16]),
+    ("COMPLEX_ABS", (2, 1, 900), [1, 1024]),
     ("REAL", (5, 9), [4, 8]),
     ("IMAG", (2, 3, 4), [4, 4]),
 ):

@@ -110,7 +110,7 @@ def test_variable_tensors_persist_until_reset():
     assert_close(first, oracle(*arrays)[0])
     assert_close(second, oracle(*arrays)[0])
     assert np.abs(first - second).max() > 0.01
-    session.reset_state()
+    session.model.reset_state()
     assert_close(session(*arrays)[0], first, 0)
 
 
