@@ -1,15 +1,16 @@
 """Writing small IR files by hand, and running them in Shohin and in OpenVINO."""
 
-import sys
 from functools import cache
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 import pytest
 
+import shohin
 from shohin.formats import openvino
 from shohin.formats.files import map_file
 from shohin.formats.openvino.elements import element_type, type_for
+from shohin.formats.writing import write_model
 from tests.support import assert_close, source_meaning
 
 # Without its integer rewrites, OpenVINO computes what the file says. With them, processors that
@@ -19,8 +20,6 @@ SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "LP_TRANSFORMS_MODE": False}
 
 @cache
 def oracle():
-    """The openvino package, which would report its own import if it found its telemetry."""
-    sys.modules["openvino_telemetry"] = None
     return pytest.importorskip("openvino")
 
 
@@ -39,6 +38,10 @@ def read(path):
     return openvino.read(file)
 
 
+def in_shohin(path, *arrays):
+    return list(shohin.load(path).run(list(arrays)).values())
+
+
 def in_numpy(path, *arrays):
     return source_meaning(read(path), *arrays)
 
@@ -49,8 +52,7 @@ def assert_all_close(found, expected, tolerance=1e-4):
 
 
 def export(source, path, metadata=None):
-    with path.open("wb") as xml, path.with_suffix(".bin").open("wb") as binary:
-        source.write({"": xml, ".bin": binary}.__getitem__, metadata or {})
+    write_model(source, path, metadata or {})
     return path
 
 

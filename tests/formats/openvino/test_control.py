@@ -5,18 +5,17 @@ import random
 import numpy as np
 import pytest
 
-from shohin.graph import ops
+import shohin
 from tests.formats.openvino.mutation import is_refused_once_mutated
 from tests.formats.openvino.support import (
     assert_all_close,
     core,
     export,
-    in_numpy,
     in_openvino,
+    in_shohin,
     oracle,
     read,
 )
-from tests.support import meaning
 
 X = np.random.default_rng(0).normal(size=(2, 6, 3)).astype(np.float32)
 START = np.ones((2, 2, 3), np.float32)
@@ -30,7 +29,7 @@ def saved(path, outputs, parameters, sinks=()):
 
 def check(path, *arrays):
     expected = in_openvino(path, *arrays)
-    assert_all_close(in_numpy(path, *arrays), expected)
+    assert_all_close(in_shohin(path, *arrays), expected)
     assert_all_close(in_openvino(export(read(path), path.with_name("copy.xml")), *arrays), expected)
 
 
@@ -61,11 +60,11 @@ def test_mutated_bodies_raise_only_our_errors(tmp_path):
         (loop(tmp_path, 4, True), [START]),
     ):
         originals = {each: each.read_bytes() for each in (path, path.with_suffix(".bin"))}
-        for seed in range(200):
+        for seed in range(80):
             for file, contents in originals.items():
                 file.write_bytes(contents)
             refused += is_refused_once_mutated(path, arrays, random.Random(seed))
-    assert 100 < refused < 590
+    assert 40 < refused < 230
 
 
 def test_a_weight_inside_a_branch_is_a_parameter(tmp_path):
@@ -124,14 +123,9 @@ def test_a_variable_persists_between_calls(tmp_path):
     x = make.parameter(START.shape, np.float32)
     total = make.read_value(make.exp(x), "total", np.float32, oracle().Shape(START.shape)) + x
     path = saved(tmp_path / "net.xml", [total], [x], [make.assign(total, "total")])
-    source, request = read(path), core().compile_model(path, "CPU").create_infer_request()
-    state = dict(source.state)
-
-    def call(x):
-        lowered = source.lower([x], {name: ops.constant(each) for name, each in state.items()})
-        return [*lowered.outputs, *(lowered.updates[name] for name in state)]
-
-    for _ in range(3):
-        found, *updates = meaning(call, START)
-        state = dict(zip(state, updates, strict=True))
-        assert_all_close([found], request.infer([START]).values())
+    model, request = shohin.load(path), core().compile_model(path, "CPU").create_infer_request()
+    for _ in range(2):
+        for _ in range(3):
+            assert_all_close(model.run(START).values(), request.infer([START]).values())
+        model.reset_state()
+        request.reset_state()

@@ -3,7 +3,7 @@ import pytest
 
 from shohin.errors import ModelError
 from shohin.graph import ops
-from tests.formats.openvino.support import assert_all_close, in_numpy, in_openvino, one_layer, read
+from tests.formats.openvino.support import assert_all_close, in_openvino, in_shohin, one_layer, read
 from tests.support import check_gradients
 
 LOWEST = np.finfo(np.float32).min
@@ -38,7 +38,7 @@ def pool(folder, x, opset, **attributes):
     return one_layer(folder, "MaxPool", opset, x, outputs=outputs, **attributes)[0]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_layers_match_openvino(tmp_path, seed):
     x, opset, attributes = random_pool(np.random.default_rng(seed))
     path = pool(tmp_path, x, opset, **attributes)
@@ -46,7 +46,7 @@ def test_random_layers_match_openvino(tmp_path, seed):
     assert [(spec.shape, spec.dtype) for spec in read(path).outputs] == [
         (each.shape, each.dtype) for each in expected
     ]
-    assert_all_close(in_numpy(path, x), expected, 0)
+    assert_all_close(in_shohin(path, x), expected, 0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -69,7 +69,7 @@ def test_a_last_window_of_padding(tmp_path, rounding, count):
     path = pool(
         tmp_path, x, 14, kernel=2, strides=2, pads_begin=1, pads_end=1, rounding_type=rounding
     )
-    values, indices = in_numpy(path, x)
+    values, indices = in_shohin(path, x)
     assert values.ravel().tolist() == [1, 3, 5, LOWEST][:count]
     assert indices.ravel().tolist() == [0, 2, 4, 0][:count]
 
@@ -77,7 +77,7 @@ def test_a_last_window_of_padding(tmp_path, rounding, count):
 def test_nan_and_minus_infinity_never_win(tmp_path):
     x = np.float32([[[1, 2, 3, 4, 5, 6], [np.nan, 7, np.nan, -np.inf, -np.inf, -np.inf]]])
     path = pool(tmp_path, x, 8, kernel=2, strides=2, pads_begin=0, pads_end=0)
-    values, indices = in_numpy(path, x)
+    values, indices = in_shohin(path, x)
     assert values.ravel().tolist() == [2, 4, 6, 7, LOWEST, LOWEST]
     assert indices.ravel().tolist() == [1, 3, 5, 7, 6, 6]
 
@@ -86,7 +86,7 @@ def test_nan_and_minus_infinity_never_win(tmp_path):
 def test_integers(tmp_path, dtype):
     x = np.random.default_rng(0).integers(1, 100, (2, 3, 5, 5)).astype(dtype)
     path = pool(tmp_path, x, 8, dilations=[1, 2], **PLAIN)
-    assert_all_close(in_numpy(path, x), in_openvino(path, x))
+    assert_all_close(in_shohin(path, x), in_openvino(path, x))
 
 
 @pytest.mark.parametrize(

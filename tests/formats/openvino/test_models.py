@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+import shohin
 from tests.formats.openvino.support import (
     assert_all_close,
     core,
-    in_numpy,
     in_openvino,
+    in_shohin,
     oracle,
-    read,
 )
 from tests.support import shared_path
 
@@ -49,19 +49,19 @@ def random_inputs(specs, shapes):
 @pytest.mark.parametrize("name", MODELS)
 def test_float_models_match_openvino(tmp_path, name):
     path = as_ir(name, tmp_path)
-    model, theirs = read(path), core().read_model(path)
+    model, theirs = shohin.load(path), core().read_model(path)
     assert [spec.name for spec in (*model.inputs, *model.outputs)] == [
         port.any_name for port in theirs.inputs + theirs.outputs
     ]
     arrays = list(random_inputs(model.inputs, MODELS[name]))
-    assert_all_close(in_numpy(path, *arrays), in_openvino(path, *arrays), 1e-3)
+    assert_all_close(in_shohin(path, *arrays), in_openvino(path, *arrays), 1e-3)
 
 
 @pytest.mark.parametrize("name", ["ad01_int8", "kws_ref_model"])
 def test_quantised_models_are_within_a_step(tmp_path, name):
     path = as_ir(f"mlperf-tiny/{name}.tflite", tmp_path)
-    (x,) = random_inputs(read(path).inputs, {})
-    (found,), (expected,) = in_numpy(path, x), in_openvino(path, x)
+    (x,) = random_inputs(shohin.load(path).inputs, {})
+    (found,), (expected,) = in_shohin(path, x), in_openvino(path, x)
     assert found.dtype == np.int8
     np.testing.assert_allclose(found, expected, rtol=0, atol=1)
 
@@ -72,4 +72,4 @@ def test_the_sample_rate_picks_a_branch(tmp_path, rate, samples):
     random = np.random.default_rng(0)
     arrays = [random.random(shape, np.float32) for shape in ((1, samples), (2, 1, 128))]
     arrays.append(np.array(rate))
-    assert_all_close(in_numpy(path, *arrays), in_openvino(path, *arrays), 1e-3)
+    assert_all_close(in_shohin(path, *arrays), in_openvino(path, *arrays), 1e-3)

@@ -10,6 +10,7 @@ from tests.formats.openvino.support import (
     assert_all_close,
     in_numpy,
     in_openvino,
+    in_shohin,
     one_layer,
     resaved,
 )
@@ -148,6 +149,7 @@ for options in each(exclude_pad=[False, True]):
     case("AvgPool", 16, IMAGE, kernel=[2, 3], dilations=[2, 2], **STEPS, **options)
 for sizes in ([1, 3], [3, 4], [9, 6]):
     case("AdaptiveAvgPool", 8, IMAGE, sizes)
+    case("AdaptiveMaxPool", 8, IMAGE, sizes, outputs=2, index_element_type="i32")
 
 RULES = ["half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
@@ -155,7 +157,7 @@ for options in [
     *each(mode=["nearest"], coordinate_transformation_mode=RULES, nearest_mode=ROUNDINGS),
     *each(mode=["linear_onnx", "cubic", "linear"], coordinate_transformation_mode=RULES),
     *each(mode=["linear"], antialias=[True]),
-    *each(mode=["bilinear_pillow", "bicubic_pillow"], cube_coeff=[-0.5]),
+    *each(mode=["bilinear_pillow", "bicubic_pillow"], cube_coeff=[-0.75]),
 ]:
     case("Interpolate", 11, IMAGE, [3, 16], [2, 3], shape_calculation_mode="sizes", **options)
 options = {"mode": "linear", "antialias": True, "shape_calculation_mode": "sizes"}
@@ -269,7 +271,7 @@ def test_matches_openvino(tmp_path, type, opset, inputs, attributes):
     path, arrays = one_layer(tmp_path, type, opset, *inputs, **attributes)
     expected = in_openvino(path, *arrays)
     assert_all_close(in_numpy(path, *arrays), expected)
-    assert_all_close(in_numpy(resaved(path), *arrays), expected)
+    assert_all_close(in_shohin(resaved(path), *arrays), expected)
 
 
 @pytest.mark.parametrize("type", ["u1", "u2", "u4", "i4", "nf4", "f4e2m1", "f8e4m3", "bf16", "u8"])

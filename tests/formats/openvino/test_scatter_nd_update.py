@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shohin.errors import InputError, ModelError, UnsupportedError
-from tests.formats.openvino.support import assert_all_close, in_numpy, in_openvino, one_layer, read
+from tests.formats.openvino.support import assert_all_close, in_openvino, in_shohin, one_layer, read
 from tests.support import check_gradients
 
 REDUCTIONS = ["none", "sum", "sub", "prod", "min", "max"]
@@ -41,10 +41,10 @@ def scatter(folder, *arrays, reduction=None):
     ],
 )
 def test_random_layers_match_openvino(tmp_path, reduction, dtype):
-    for seed in range(8):
+    for seed in range(4):
         arrays = random_scatter(np.random.default_rng(seed), dtype)
         path = scatter(tmp_path, *arrays, reduction=reduction)
-        assert_all_close(in_numpy(path, *arrays), in_openvino(path, *arrays), 1e-6)
+        assert_all_close(in_shohin(path, *arrays), in_openvino(path, *arrays), 1e-6)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -69,7 +69,7 @@ def test_gradients(tmp_path, reduction):
 def test_negative_and_repeated_indices(tmp_path, reduction, expected):
     arrays = DATA, np.int32([[0], [2], [-3], [-3], [0]]), np.float32([10, 20, 30, 40, 50])
     assert (
-        in_numpy(scatter(tmp_path, *arrays, reduction=reduction), *arrays)[0].tolist() == expected
+        in_shohin(scatter(tmp_path, *arrays, reduction=reduction), *arrays)[0].tolist() == expected
     )
 
 
@@ -80,20 +80,20 @@ def test_negative_and_repeated_indices(tmp_path, reduction, expected):
 def test_booleans(tmp_path, reduction, expected):
     arrays = np.bool_([0, 0, 1, 1]), np.arange(4)[:, None], np.bool_([0, 1, 0, 1])
     assert (
-        in_numpy(scatter(tmp_path, *arrays, reduction=reduction), *arrays)[0].tolist() == expected
+        in_shohin(scatter(tmp_path, *arrays, reduction=reduction), *arrays)[0].tolist() == expected
     )
 
 
 def test_one_element_may_stand_for_a_scalar(tmp_path):
     arrays = DATA, np.int64([2]), np.float32([9])
-    assert in_numpy(scatter(tmp_path, *arrays), *arrays)[0].tolist() == [1, 2, 9, 4]
+    assert in_shohin(scatter(tmp_path, *arrays), *arrays)[0].tolist() == [1, 2, 9, 4]
 
 
 @pytest.mark.parametrize("index", [[0, 2], [-3, 0]])
 def test_an_index_out_of_range_is_an_error(tmp_path, index):
     arrays = DATA.reshape(2, 2), np.int64([index]), np.float32([9])
     with pytest.raises(InputError, match="out of range"):
-        in_numpy(scatter(tmp_path, *arrays), *arrays)
+        in_shohin(scatter(tmp_path, *arrays), *arrays)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from xml.parsers import expat
 from shohin.errors import ModelError, UnsupportedError
 
 # Real files nest eight elements deep, and three more for each branch or loop inside another.
-MAXIMUM_DEPTH = 48
+# A body may be lowered three times over, so this also bounds the time that nested ones take.
+MAXIMUM_DEPTH = 32
 MAXIMUM_RANK = 24  # Operators may double a rank, and NumPy stops at 64.
 BODY_TAGS = ("body", "then_body", "else_body")
 SINKS = ("result", "assign")

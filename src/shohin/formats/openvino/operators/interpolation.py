@@ -18,6 +18,7 @@ Coordinates = Literal[
     "half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"
 ]
 Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
+PILLOW_CUBIC = -0.5  # OpenVINO uses it whatever cube_coeff says, and its converters rely on that.
 SCALE_SLACK = np.float32(1e-6)  # Added to a scale, so that 1/3 of 9 is not rounded down to 2.
 
 
@@ -78,7 +79,7 @@ def interpolate(
     method = resize.Resampling(
         "cubic" if "cubic" in mode else "linear",
         "half_pixel" if pillow else rule,
-        cubic_coefficient=cube_coeff,
+        cubic_coefficient=PILLOW_CUBIC if pillow else cube_coeff,
         exclude_outside=pillow or mode == "linear",
         antialias=pillow or (antialias and mode == "linear"),
     )

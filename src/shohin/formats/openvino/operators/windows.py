@@ -10,10 +10,11 @@ import numpy as np
 
 from shohin.formats.openvino.operators.reductions import IndexType, as_indices
 from shohin.formats.openvino.registry import Integers, integers, operator, same_lengths
-from shohin.graph import ops
+from shohin.graph import ops, resize
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import is_float
 from shohin.graph.window import Slide, Window
+from shohin.specs import Array
 
 AutoPad = Literal["explicit", "valid", "same_upper", "same_lower", "notset", "auto"]
 Rounding = Literal["floor", "ceil"]
@@ -279,21 +280,45 @@ def average_pool(
     return _channels_first(ops.average_pool(x, window, counted if padded else None))
 
 
-@operator("AdaptiveAvgPool", 8)
-def adaptive_average_pool(x: Value, output_shape: Value) -> Value:
-    """Output n of m averages the cells from floor(n * extent / m) to ceil((n + 1) * extent / m)."""
+def _bins(x: Value, output_shape: Value) -> list[tuple[Array, Array]]:
+    """On each spatial axis, where each output's cells start and stop. Neighbours may overlap."""
     sizes, inputs = integers(output_shape), _channels_last(x).shape[1:-1]
     same_lengths(spatial_axes=inputs, output_shape=sizes)
     require(
-        all(0 < size * extent < 2**28 for size, extent in zip(sizes, inputs, strict=True)),
+        min(*sizes, *inputs) > 0 and math.prod(sizes) * math.prod(inputs) < 2**32,
         f"cannot pool {list(inputs)} to {sizes}",
     )
-    if all(extent % size == 0 for extent, size in zip(inputs, sizes, strict=True)):
-        kernel = tuple(extent // size for extent, size in zip(inputs, sizes, strict=True))
+    edges = [np.arange(size + 1) * whole / size for size, whole in zip(sizes, inputs, strict=True)]
+    return [(np.floor(each[:-1]).astype(int), np.ceil(each[1:]).astype(int)) for each in edges]
+
+
+@operator("AdaptiveAvgPool", 8)
+def adaptive_average_pool(x: Value, output_shape: Value) -> Value:
+    bins = _bins(x, output_shape)
+    if all(np.array_equal(starts[1:], stops[:-1]) for starts, stops in bins):
+        kernel = tuple(int(stops[0]) for _, stops in bins)
         return average_pool(x, kernel=kernel, strides=kernel, exclude_pad=True)
-    for axis, (extent, size) in enumerate(zip(inputs, sizes, strict=True), 2):
-        cells, outputs = np.arange(extent)[:, None], np.arange(size)
-        inside = (cells >= outputs * extent // size) & (cells * size < (outputs + 1) * extent)
-        shares = ops.constant(inside / inside.sum(0), x.dtype)
+    for axis, (starts, stops) in enumerate(bins, 2):
+        cells = np.arange(x.shape[axis])[:, None]
+        shares = ops.constant(((cells >= starts) & (cells < stops)) / (stops - starts), x.dtype)
         x = ops.move_axis(ops.matmul(ops.move_axis(x, axis, -1), shares), -1, axis)
     return x
+
+
+@operator("AdaptiveMaxPool", 8)
+def adaptive_max_pool(
+    x: Value, output_shape: Value, *, index_element_type: IndexType = "i64"
+) -> list[Value]:
+    """The maxima, and their places in their planes."""
+    bins = _bins(x, output_shape)
+    table = np.zeros((1, 1), np.int64)  # Each output's cells; a small bin repeats its last ones.
+    for extent, (starts, stops) in zip(x.shape[2:], bins, strict=True):
+        cells = np.minimum(starts[:, None] + np.arange((stops - starts).max()), stops[:, None] - 1)
+        table = table[:, None, :, None] * extent + cells[:, None, :]
+        table = table.reshape(len(table) * len(cells), -1)
+    planes = ops.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
+    windows = ops.reshape(resize.pick(planes, 2, table.ravel()), (*x.shape[:2], *table.shape))
+    winners = ops.arg_extreme("maximum", windows, 3) + ops.iota([len(table)]) * table.shape[1]
+    places = as_indices(ops.gather(ops.constant(table.ravel()), winners), index_element_type)
+    shape = (*x.shape[:2], *(len(starts) for starts, _ in bins))
+    return [ops.reshape(each, shape) for each in (ops.reduce_max(windows, 3), places)]
