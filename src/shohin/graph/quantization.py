@@ -6,21 +6,22 @@ factors are NumPy arrays that broadcast against the tensor, so one may serve eac
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value, apply, require
 from shohin.graph.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, extremes
+from shohin.graph.movement import Pad
 from shohin.specs import Array, DType
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-# Below this divisor, float32's error in a quotient of 8 bits is less than half of 1 / divisor.
-LARGEST_FLOAT32_DIVISOR = 4096
+# Below this, float32's error in a quotient is less than half of 1 / divisor.
+LARGEST_FLOAT32_DIVIDEND = 2**20
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ def offset(x: Value, amount: ArrayLike) -> Value:
 
 def centre(raw: Value, zero_point: ArrayLike, dtype: DType = INT16) -> Value:
     """raw - zero_point. As int16, it is what `ops.conv` and `ops.matmul` contract exactly."""
+    padding = raw.operation
+    if isinstance(padding, Pad) and np.size(zero_point) == 1 and np.all(zero_point == padding.fill):
+        # Padding with zeros, unlike padding with a zero point, can merge into a convolution.
+        return apply(replace(padding, fill=0), centre(raw.node.inputs[0], zero_point, dtype))
     return offset(ops.cast(raw, dtype), np.negative(zero_point))
 
 
@@ -121,9 +126,9 @@ def rescale_small(x: Value, headroom: int, multiplier: Multiplier) -> Value:
     return _shift_to_nearest(product, -multiplier.exponent, symmetric=True)
 
 
-def divide_to_nearest(x: Value, divisor: Array) -> Value:
-    """An int32 over positive integers, halves away from zero, where the quotient has 8 bits."""
-    dtype = FLOAT32 if np.all(divisor < LARGEST_FLOAT32_DIVISOR) else FLOAT64
+def divide_to_nearest(x: Value, divisor: Array, bits: int) -> Value:
+    """An int32 over positive integers, halves away from zero, where the quotient has `bits`."""
+    dtype = FLOAT32 if np.all(divisor << bits < LARGEST_FLOAT32_DIVIDEND) else FLOAT64
     # The extra half keeps the quotient clear of whole numbers, so truncating it is exact.
     margin = _operand(divisor // 2 + 0.5, dtype)
     biased = ops.cast(x, dtype) + ops.where(x < 0, -margin, margin)

@@ -163,6 +163,15 @@ def pad(chance):
     return single("PAD", [chance.image(), [[0, 0], [1, 2], [0, 1], [0, 0]]])
 
 
+def padded_depthwise(chance):
+    graph = pad(chance)
+    (x,), channels = graph.outputs, graph.arrays[0].shape[3]
+    weights, bias, y = chance.layer(x, (1, 3, 3, channels), 3)
+    chosen = options("DepthwiseConv2D", depthMultiplier=1, **chance.sliding())
+    graph.add("DEPTHWISE_CONV_2D", [x, weights, bias], chosen, y)
+    return graph
+
+
 def unary(kind, chosen=None, fixed=None):
     def make(chance):
         y = chance.output(0.03)
@@ -204,13 +213,14 @@ EXACT = {
     "add": (binary("ADD"), BOTH),
     "subtract": (binary("SUB"), BOTH),
     "multiply": (binary("MUL"), BOTH),
-    "average_pool": (pool("AVERAGE_POOL_2D"), BOTH),
+    "average_pool": (pool("AVERAGE_POOL_2D"), (*BOTH, "int16")),
     "max_pool": (pool("MAX_POOL_2D"), BOTH),
     "mean": (reduction("MEAN", 0.5), BOTH),
     "sum": (reduction("SUM", 20), BOTH),
     "requantize": (requantize, BOTH),
     "quantize": (quantize, BOTH),
     "pad": (pad, BOTH),
+    "padded_depthwise": (padded_depthwise, BOTH),
 }
 WITHIN_A_STEP = {
     "softmax": (unary("SOFTMAX", options("Softmax", beta=1.0), (1 / 256, 0)), BOTH),

@@ -204,6 +204,8 @@ class _Parser:
         dtype = DTYPES.get(type_name, NOTHING.dtype)
         parameters, stored = table.Quantization(), self.buffer(table.Buffer())
         obstacle = self.obstacle(table, type_name, parameters)
+        if table.IsVariable() and stored.any():
+            obstacle = "variable tensors with stored contents"
         if obstacle is not None:
             return Tensor(name, number, shape, signature, dtype, type_name, obstacle=obstacle)
         sparsity = self.sparsity(table.Sparsity())

@@ -252,7 +252,7 @@ def _average(layer: Layer, x: Value, window: Window) -> Value:
         return ops.average_pool(x, window)
     sums = ops.sum_pool(ops.cast(x, INT32), window)
     counts = np.maximum(ops.window_counts(window), 1)
-    return ops.cast(quantization.divide_to_nearest(sums, counts), x.dtype)
+    return ops.cast(quantization.divide_to_nearest(sums, counts, 8 * x.dtype.itemsize), x.dtype)
 
 
 @operator("L2_POOL_2D")
