@@ -1,1 +1,60 @@
-"""Run the neural-network file you already ship, and fine-tune it on the device."""
+"""Run the neural-network file you already ship, and fine-tune it on the device.
+
+The public interface is the names listed here, `shohin.ort` and `shohin.onnx_backend`.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from shohin.errors import (
+    CheckpointError,
+    InputError,
+    MemoryBudgetError,
+    ModelError,
+    ShohinError,
+    UnsupportedError,
+)
+
+if _TYPE_CHECKING:
+    from shohin.model import Model, load
+    from shohin.specs import TensorSpec
+    from shohin.training.optimizers import SGD, Adam, AdamW
+    from shohin.training.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "CheckpointError",
+    "InputError",
+    "MemoryBudgetError",
+    "Model",
+    "ModelError",
+    "ShohinError",
+    "TensorSpec",
+    "Trainer",
+    "UnsupportedError",
+    "load",
+]
+
+# Imported on first use, so that a program which only infers never pays for training.
+_HOMES = {
+    "Model": "model",
+    "load": "model",
+    "TensorSpec": "specs",
+    "SGD": "training.optimizers",
+    "Adam": "training.optimizers",
+    "AdamW": "training.optimizers",
+    "Trainer": "training.trainer",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shohin' has no attribute {name!r}")
+    return getattr(_import_module(f"shohin.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -178,7 +178,7 @@ class Function:
             yield whole, extent - whole
 
     def chunk(self, number: Index, extent: int, size: int) -> Iterator[tuple[Index, int]]:
-        """The (start, size) of chunk `number` of an extent. A short last chunk gets its own code."""
+        """The (start, size) of one chunk of an extent. A short last chunk gets its own code."""
         whole, rest = divmod(extent, size)
         if not whole or not rest:
             yield (number * size if whole else 0), min(size, extent)

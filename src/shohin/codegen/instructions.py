@@ -70,5 +70,6 @@ def fold_lanes(value: Vector, combine: Callable[[Vector, Vector], Vector]) -> Ve
 def pause(code: Function) -> None:
     """Tell the processor that this is a spin loop."""
     # On Arm, `yield` does nothing on most cores, while `isb` really waits.
-    instruction = "pause" if code.target.is_x86 else "isb"
-    code.write(f'call void asm sideeffect "{instruction}", ""()')
+    name, argument = ("x86.sse2.pause", "") if code.target.is_x86 else ("aarch64.isb", "i32 15")
+    code.declare(f"declare void @llvm.{name}({argument[:3]})")
+    code.write(f"call void @llvm.{name}({argument})")

@@ -39,6 +39,10 @@ def _relocate(image: bytearray, kind: int, place: int, address: int) -> None:
     (word,) = struct.unpack_from("<I", image, place)
     if kind in _X86_RELATIVE or kind == _ARM_RELATIVE:
         word = (address - place) & 0xFFFFFFFF
+    elif kind == _ARM_PAGE and place & 0xFFF >= 0xFF8:
+        # Cortex-A53 erratum 843419: ADRP may go wrong at a page's end, so make it an ADR.
+        distance = (address & ~0xFFF) - place
+        word = word & 0x7FFFFFFF | (distance & 3) << 29 | (distance >> 2 & 0x7FFFF) << 5
     elif kind == _ARM_PAGE:
         pages = (address >> 12) - (place >> 12)
         word |= (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5

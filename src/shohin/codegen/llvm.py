@@ -22,10 +22,11 @@ os.register_at_fork(
 def _machine(target: Target) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    binding.initialize_native_asmparser()
     features = [f"+{name}" for name in sorted(target.features)]
     if target.is_x86 and target.vector_bytes == 64:
         features.append("-prefer-256-bit")
+    if target.cpu in ("generic", "cortex-a53") and not target.is_x86:
+        features.append("+fix-cortex-a53-835769")
     return binding.Target.from_triple(target.triple).create_target_machine(
         target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
     )

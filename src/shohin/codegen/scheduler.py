@@ -107,7 +107,7 @@ def _share(pool: Pointer, step: Pointer, tasks: Vector) -> None:
 
 
 def driver(target: Target) -> str:
-    """driver(steps, pool, first step, most steps): the next step's number, or ~number on failure."""
+    """driver(steps, pool, first step, most steps): the next step's number; ~number on failure."""
     code = Function(target)
     address, first, most = code.arguments
     pool = Pointer(code, code.name(f"inttoptr {address} to ptr"), INDEX)

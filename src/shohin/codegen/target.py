@@ -96,7 +96,7 @@ def _host_target(wanted: str) -> Target:
     architecture = platform.machine()
     if architecture not in ("x86_64", "aarch64") or platform.system() != "Linux":
         raise UnsupportedError(
-            f"Shohin runs on Linux for x86_64 and aarch64, not {platform.system()} for {architecture}"
+            f"Shohin needs Linux on x86_64 or aarch64, not {platform.system()} on {architecture}"
         )
     try:
         features = frozenset(name for name, on in binding.get_host_cpu_features().items() if on)

@@ -15,7 +15,8 @@ from shohin.graph.core import (
     require,
 )
 from shohin.graph.dtypes import is_float
-from shohin.graph.elementwise import cast, exp, log, sqrt, widen
+from shohin.graph.elementwise import cast, exp, sqrt, widen
+from shohin.graph.logarithms import log_total
 from shohin.graph.movement import along_axis
 from shohin.graph.reduction import reduce_max, reduce_sum
 from shohin.specs import Array
@@ -44,9 +45,10 @@ class Softmax(Composite):
 
     def decompose(self, *inputs: Value) -> Value:
         shifted = inputs[0] - reduce_max(inputs[0], self.axis, keep=True)
+        if self.logarithm:
+            return shifted - log_total(shifted, self.axis)
         powers = exp(shifted)
-        total = reduce_sum(powers, self.axis, keep=True)
-        return shifted - log(total) if self.logarithm else powers * (1 / total)
+        return powers * (1 / reduce_sum(powers, self.axis, keep=True))
 
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         y = node.output

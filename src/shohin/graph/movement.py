@@ -149,7 +149,7 @@ class Concat(Primitive):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Primitive):
-    """The identity. What is computed from it is neither shared with earlier work nor moved there."""
+    """The identity. Work that depends on it is neither shared with earlier work nor moved there."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from shohin.graph.core import Value, variable
 from shohin.graph.dtypes import FLOAT32, INT32, UINT32
 from shohin.graph.elementwise import cast, cos, iota, log, sqrt
-
-CALL_COUNTER = "shohin.calls"
+from shohin.runtime.abi import CALL_COUNTER
 
 
 def _mix(x: Value) -> Value:

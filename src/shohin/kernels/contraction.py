@@ -1,6 +1,6 @@
 """Matrix products and dense convolutions, forward and transposed, on one register tile.
 
-result[row, column] = epilogue(sum over taps and depth of a[row, tap, depth] * b[tap, depth, column])
+result[row, column] = epilogue(sum over tap, depth of a[row, tap, depth] * b[tap, depth, column])
 
 `a` is read where it lies, with any strides. `b` is packed as [batch][panel][tap][depth][width],
 its last panel padded with zeros. A convolution's rows are output pixels: each tile first lists its

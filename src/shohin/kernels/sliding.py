@@ -116,7 +116,7 @@ class _Sliding(Kernel):
                         )
 
     def _list_taps(self, code: Function, table: Pointer, row: Index) -> Index:
-        """List the first pixel of each input row that this row reads, and the first tap's number."""
+        """List the first pixel of each input row that this row reads, and its first tap."""
         outer = self._axes[:-1]
         image, *cell = unravel(row, self._rows)
         count = code.mutable(0)

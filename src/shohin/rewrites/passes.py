@@ -26,7 +26,7 @@ _SMALL_BYTES = 256  # Smaller constants are compared by content, and larger ones
 
 
 def enabled(*rules: Rule) -> list[Rule]:
-    """The optional rules that SHOHIN_SKIP_REWRITES does not name: a way to bisect a wrong answer."""
+    """The optional rules that SHOHIN_SKIP_REWRITES does not name: it bisects wrong answers."""
     skipped = os.environ.get("SHOHIN_SKIP_REWRITES", "").split(",")
     return [rule for rule in rules if "all" not in skipped and rule.__name__ not in skipped]
 

@@ -7,6 +7,10 @@ END, KERNEL, JUMP, JUMP_UNLESS, RELEASE = range(5)
 
 DROP_PAGES = 4  # MADV_DONTNEED.
 ALIGNMENT = 64  # Of every buffer, in bytes.
+CALL_COUNTER = "shohin.calls"  # The uint32 variable that seeds every random number of a call.
+
+WEIGHTS, FIRST_MOMENTS, SECOND_MOMENTS = "weights/", "first/", "second/"  # Prefixes of variables.
+STEPS = "steps"  # The int64 variable that counts the updates made.
 
 # The pool. Words that different threads write lie 128 bytes apart, as lines are fetched in pairs.
 LINE = 16

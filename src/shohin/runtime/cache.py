@@ -50,7 +50,12 @@ def _usable_folder(chosen: str) -> Path:
     import tempfile
 
     parent, process = Path(tempfile.mkdtemp(prefix="shohin-")), os.getpid()
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(parent, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:
+            shutil.rmtree(parent, ignore_errors=True)
+
     return _usable_folder(str(parent))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-
 import weakref
 from pathlib import Path
 
@@ -39,6 +38,7 @@ class Pages:
         weakref.finalize(self, libc.munmap, start, length).atexit = False
         self.address: int = start + -start % (slack or 1)
         self.size = size
+        self.is_file = file >= 0
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
@@ -102,3 +102,17 @@ def executable(code: bytes) -> Pages:
         reason = os.strerror(ctypes.get_errno())
         raise UnsupportedError(f"the system forbids running generated code: {reason}")
     return pages
+
+
+def _status_bytes(field: str) -> int:
+    with open("/proc/self/status") as file:
+        return next(int(line.split()[1]) * 1024 for line in file if line.startswith(field))
+
+
+def resident() -> int:
+    """The bytes that this process has in memory now."""
+    return _status_bytes("VmRSS:")
+
+
+def peak_resident() -> int:
+    return _status_bytes("VmHWM:")

@@ -60,7 +60,7 @@ class Pool:
             (abi.POOL_YIELD, libc.sched_yield),
             (abi.POOL_ADVISE, libc.madvise),
         ):
-            words[slot] = ctypes.cast(function, ctypes.c_void_p).value
+            words[slot] = ctypes.cast(function, ctypes.c_void_p).value or 0
         libc.sem_init(ctypes.c_void_p(self.address + 8 * abi.POOL_SEMAPHORE), 0, 0)
         workers: list[ctypes.c_ulong] = []
         weakref.finalize(self, _stop, shared, code, workers, os.getpid()).atexit = False

@@ -1,0 +1,120 @@
+"""The compiler proper, for one model: it answers each kind of request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shohin.codegen.target import Target, host_target
+from shohin.compiler.assembly import assemble, raw_bytes
+from shohin.compiler.description import spec_facts
+from shohin.compiler.identity import file_identity
+from shohin.compiler.pipeline import plan_graph
+from shohin.compiler.requests import Answer, Describe, Infer, Request
+from shohin.errors import InputError, UnsupportedError
+from shohin.formats.detect import read_model
+from shohin.formats.source import ModelFile, Source
+from shohin.graph import ops
+from shohin.graph.core import Graph, ShapeError
+from shohin.graph.staging import ValueNeeded, answering
+from shohin.kernels.contract import Machine
+from shohin.runtime import cache
+from shohin.runtime.memory import Pages
+from shohin.runtime.program import Program
+from shohin.specs import TensorSpec, dtype_named
+
+if TYPE_CHECKING:
+    from shohin.compiler.training import TrainingCompiler
+
+
+class Service:
+    """`target` defaults to this processor, and `store` to the cache."""
+
+    def __init__(
+        self,
+        contents: memoryview,
+        path: Path | None,
+        target: Target | None = None,
+        store: Callable[[memoryview], tuple[str, Pages]] = cache.save_weights,
+    ) -> None:
+        self._file = ModelFile(contents, path)
+        self._target = target or host_target()
+        self._store = store
+
+    @cached_property
+    def source(self) -> Source:
+        return read_model(self._file)
+
+    @cached_property
+    def _training(self) -> TrainingCompiler:
+        from shohin.compiler.training import TrainingCompiler
+
+        return TrainingCompiler(self.source, self._target)
+
+    def answer(self, request: Request) -> Answer:
+        weights: dict[str, Pages] = {}
+
+        def save(contents: memoryview) -> str:
+            name, weights[name] = self._store(contents)
+            return name
+
+        try:
+            if isinstance(request, Describe):
+                return Answer(self._describe(request, save), None, weights)
+            if isinstance(request, Infer):
+                return Answer({}, self._infer(request, save), weights)
+            return Answer(*self._training.answer(request, save), weights)
+        except RecursionError:
+            raise UnsupportedError(f"{self._file.name} is nested too deeply") from None
+
+    def _describe(self, request: Describe, save: Callable[[memoryview], str]) -> dict[str, Any]:
+        source = self.source
+        optional = [TensorSpec(name, a.shape, a.dtype) for name, a in source.defaults.items()]
+        wanted = request.with_classes
+        return {
+            "format": source.format,
+            "inputs": spec_facts(source.inputs),
+            "outputs": spec_facts(source.outputs),
+            "optional": spec_facts(optional),
+            "operators": dict(source.operators),
+            "metadata": dict(source.metadata),
+            "parameters": {name: a.shape for name, a in source.parameters.items()}
+            if wanted
+            else {},
+            "state": {name: save(raw_bytes(array)) for name, array in source.state.items()},
+            "training": source.training and asdict(source.training),
+            "classes": self._training.classes() if wanted else None,
+            "companions": {str(path): file_identity(path) for path in source.companions},
+        }
+
+    def _infer(self, request: Infer, save: Callable[[memoryview], str]) -> Program:
+        source = self.source
+        pairs = list(zip(source.inputs, request.shapes, strict=True))
+        inputs = [ops.argument(shape, spec.dtype, spec.name) for spec, shape in pairs]
+        optional = {
+            n: ops.argument(shape, source.defaults[n].dtype) for n, shape in request.optional
+        }
+        state = {name: ops.variable(name, a.shape, a.dtype) for name, a in source.state.items()}
+        arguments = (*inputs, *optional.values())
+        answers = [
+            np.frombuffer(contents, dtype_named(dtype)).reshape(shape)
+            for shape, dtype, contents in request.answers
+        ]
+        try:
+            with answering(answers):
+                lowered = source.lower(inputs, optional | state)
+            graph, asks = Graph(arguments, tuple(lowered.outputs), lowered.updates), False
+        except ValueNeeded as needed:
+            graph, asks = Graph(arguments, (needed.value,)), True
+        except ShapeError as error:
+            if not answers and all(spec.shape == shape for spec, shape in pairs):
+                raise
+            given = ", ".join(f"{spec.name!r} of shape {list(shape)}" for spec, shape in pairs)
+            raise InputError(f"the model cannot run on {given}: {error}") from None
+        program = assemble(plan_graph(graph, Machine(self._target, request.threads)), save)
+        return replace(program, notes={"asks": asks})

@@ -1,0 +1,165 @@
+"""The compiler's answers to the requests of a trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shohin.autodiff import losses, optimizers
+from shohin.autodiff.step import Objective, is_micro_batch_loop, step_graph
+from shohin.codegen.target import Target
+from shohin.compiler import trainable
+from shohin.compiler.assembly import SaveWeights, assemble, raw_bytes
+from shohin.compiler.description import spec_facts
+from shohin.compiler.pipeline import Planned, plan_graph
+from shohin.compiler.requests import Examine, Export, Prepare, Train
+from shohin.compiler.trainable import Trainable
+from shohin.errors import ShohinError
+from shohin.formats.files import map_file
+from shohin.formats.source import Source
+from shohin.formats.writing import write_model
+from shohin.graph import ops
+from shohin.graph.control import Scan
+from shohin.graph.core import Graph, Primitive, Value
+from shohin.kernels.contract import Machine
+from shohin.plan.costs import estimate
+from shohin.rewrites.lowering import scan_as_while
+from shohin.rewrites.passes import rewrite
+from shohin.runtime.program import Program
+from shohin.specs import Shape
+
+Facts = dict[str, Any]
+
+
+class TrainingCompiler:
+    def __init__(self, source: Source, target: Target) -> None:
+        self._source, self._target = source, target
+        self._trainable: tuple[Prepare, Trainable] | None = None
+
+    def classes(self) -> int | None:
+        try:
+            return trainable.classes_of(*trainable.survey(self._source, None))
+        except ShohinError:
+            return None
+
+    def trainable(self, request: Prepare) -> Trainable:
+        if self._trainable is None or self._trainable[0] != request:
+            self._trainable = request, Trainable(self._source, request)
+        return self._trainable[1]
+
+    def answer(
+        self, request: Prepare | Examine | Train | Export, save: SaveWeights
+    ) -> tuple[Facts, Program | None]:
+        if isinstance(request, Prepare):
+            return self._prepare(self.trainable(request), save), None
+        if isinstance(request, Examine):
+            return self._examine(self.trainable(request.prepared), request.shapes), None
+        if isinstance(request, Export):
+            self._export(self.trainable(request.prepared), request)
+            return {}, None
+        model = self.trainable(request.examined.prepared)
+        if request.purpose == "calibrate":
+            return self._calibration(model, request, save)
+        planned = self._plan(model, request)
+        parts = self._parts(request)
+        facts = estimate(planned.schedule, planned.arena, parts)
+        if request.plan_only:
+            return facts, None
+        facts |= {"timeline": planned.arena.timeline(), "placements": planned.arena.alternatives()}
+        prefixes = optimizers.moment_prefixes(model.task.optimizer) if request.paged else []
+        paged = {prefix + name for prefix in prefixes for name in model.weights}
+        return facts, assemble(planned, save, paged)
+
+    def _prepare(self, model: Trainable, save: SaveWeights) -> Facts:
+        source = model.source
+        return {
+            "outputs": spec_facts(source.outputs),
+            "output": model.output,
+            "moments": optimizers.moment_prefixes(model.task.optimizer),
+            "needs_calibration": bool(self._calibration_values(model, model.shapes)[1]),
+            "tensors": {
+                name: {
+                    "shape": stored.array.shape,
+                    "order": stored.order,
+                    "dtype": model.variables[name].dtype.name,
+                    "is_statistic": stored.is_statistic,
+                    "contents": save(raw_bytes(stored.contents)),
+                }
+                for name, stored in model.tensors.items()
+            },
+        }
+
+    def _examine(self, model: Trainable, shapes: Sequence[Shape]) -> Facts:
+        graph, apart = model.forward(shapes)
+        (output,), loss = graph.outputs, model.task.loss
+        return {
+            "separable": apart and not model.task.batch_norm,
+            "output_shape": output.shape,
+            "class_axis": losses.class_axis(output, model.classes),
+            "absorbed": losses.absorbed(loss, output) is not None,
+            "probabilities": losses.are_probabilities(loss, output),
+        }
+
+    def _parts(self, request: Train) -> int:
+        shapes, size = request.examined.shapes, request.choices.micro_batch
+        return shapes[0][0] // size if size else 1
+
+    def _plan(self, model: Trainable, request: Train) -> Planned:
+        choices, parts, task = request.choices, self._parts(request), model.task
+        shapes = request.examined.shapes
+        forward, _ = model.forward([(n[0] // parts, *n[1:]) if parts > 1 else n for n in shapes])
+        axis = losses.class_axis(forward.outputs[0], model.classes)
+        objective = Objective(
+            task.loss, axis, task.batch_norm, task.seed, task.optimizer, task.clip_norm
+        )
+        graph = step_graph(
+            forward, model.weights, objective, request.purpose, parts, choices.segments
+        )
+
+        def pack_each_turn(operation: Primitive, inputs: list[Value]) -> list[Value] | None:
+            if isinstance(operation, Scan) and is_micro_batch_loop(operation):
+                return scan_as_while(operation, inputs, hoist=False)
+            return None
+
+        def adjust(graph: Graph) -> Graph:
+            return graph if choices.hoist else rewrite(graph, [pack_each_turn])
+
+        return plan_graph(graph, Machine(self._target, request.threads), choices.winograd, adjust)
+
+    def _calibration_values(
+        self, model: Trainable, shapes: Sequence[Shape]
+    ) -> tuple[list[Value], dict[str, Value]]:
+        source = model.source
+        inputs = [
+            ops.argument(n, spec.dtype) for spec, n in zip(source.inputs, shapes, strict=True)
+        ]
+        state = {name: ops.constant(array) for name, array in source.state.items()}
+        return inputs, dict(source.calibration_values(inputs, state | model.stand_ins()))
+
+    def _calibration(
+        self, model: Trainable, request: Train, save: SaveWeights
+    ) -> tuple[Facts, Program]:
+        """A program that gives the lowest and the highest value of each tensor in "names"."""
+        inputs, values = self._calibration_values(model, request.examined.shapes)
+        ranges = [
+            ops.stack([ops.reduce_min(each), ops.reduce_max(each)]) for each in values.values()
+        ]
+        graph = model.adapted(Graph(tuple(inputs), tuple(ranges)))
+        planned = plan_graph(
+            graph, Machine(self._target, request.threads), request.choices.winograd
+        )
+        return {"names": list(values)}, assemble(planned, save)
+
+    def _export(self, model: Trainable, request: Export) -> None:
+        state, offset, contents = map_file(Path(request.state)).contents, 0, {}
+        for name, variable in model.variables.items():
+            stored = np.frombuffer(state, variable.dtype, variable.size, offset)
+            contents[name] = stored.reshape(variable.shape)
+            offset += stored.nbytes
+        source = model.with_contents(contents)
+        if request.ranges:
+            source = source.with_ranges(request.ranges)
+        write_model(source, Path(request.path), request.metadata)
