@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from shohin.errors import ModelError
 from shohin.formats.onnx.syntax import Body, Node
 from shohin.formats.source import lowering
-from shohin.graph import ops, random
+from shohin.graph import random
 from shohin.graph.core import Value, require
 
 # Sequences and optionals exist only while lowering: a list, and None for an empty optional.
@@ -23,13 +23,21 @@ _MISFITS = (ArithmeticError, IndexError, ValueError, TypeError, MemoryError)
 
 
 @dataclass(frozen=True)
+class Pass:
+    """What all the graphs of a model share during one lowering."""
+
+    tensors: Mapping[str, Value]  # The stand-ins for stored tensors.
+    key: Value = field(default_factory=random.call_key)
+    true_counts: dict[Value, int] = field(default_factory=dict)  # Of the masks asked about so far.
+
+
+@dataclass(frozen=True)
 class Context:
     """What an operator may know beyond its inputs and attributes."""
 
     node: Node
     scope: Mapping[str, Item]
-    tensors: Mapping[str, Value]
-    key: Value
+    shared: Pass
 
     @property
     def opset(self) -> int:
@@ -45,19 +53,17 @@ class Context:
     def random_key(self, seed: float | None) -> Value:
         """A key for this node, which differs on each call and each turn of a loop."""
         stream = self.node.number if seed is None else int(np.float32(seed).view(np.uint32))
-        return random.derive_key(self.key, stream)
+        return random.derive_key(self.shared.key, stream)
 
     def call(self, body: Body, arguments: Sequence[Item], turn: Value | None = None) -> list[Item]:
-        key = self.key if turn is None else random.derive_key(self.key, turn)
-        return lower_body(body, arguments, self.scope, self.tensors, key)
+        shared = self.shared
+        if turn is not None:
+            shared = replace(shared, key=random.derive_key(shared.key, turn))
+        return lower_body(body, arguments, self.scope, shared)
 
 
 def lower_body(
-    body: Body,
-    arguments: Sequence[Item],
-    outer: Mapping[str, Item],
-    tensors: Mapping[str, Value],
-    key: Value,
+    body: Body, arguments: Sequence[Item], outer: Mapping[str, Item], shared: Pass
 ) -> list[Item]:
     require(
         len(arguments) == len(body.inputs),
@@ -66,17 +72,15 @@ def lower_body(
     scope: dict[str, Item] = {name: outer[name] for name in body.captured}
     scope.update(zip(body.inputs, arguments, strict=True))
     for name, stored in body.stored.items():
-        scope[name] = tensors.get(stored.name) or ops.constant(stored.array)
+        scope[name] = shared.tensors.get(stored.name) or stored.value
     for node in body.nodes:
         with lowering(node.description) if node.description else nullcontext():
-            results = _lower_node(node, scope, tensors, key)
+            results = _lower_node(node, scope, shared)
         scope.update(zip(node.outputs, results, strict=False))
     return [scope[name] if name else None for name in body.outputs]
 
 
-def _lower_node(
-    node: Node, scope: Mapping[str, Item], tensors: Mapping[str, Value], key: Value
-) -> tuple[Item, ...]:
+def _lower_node(node: Node, scope: Mapping[str, Item], shared: Pass) -> tuple[Item, ...]:
     arguments = [scope[name] if name else None for name in node.inputs]
     if not node.takes_containers:
         for name, argument in zip(node.inputs, arguments, strict=True):
@@ -84,7 +88,7 @@ def _lower_node(
                 raise ModelError(f"its input {name!r} must be a tensor")
     keywords = node.keywords
     if node.wants_context:
-        keywords = {**keywords, "context": Context(node, scope, tensors, key)}
+        keywords = {**keywords, "context": Context(node, scope, shared)}
     try:
         result = node.function(*arguments, **keywords)
     except _MISFITS as error:

@@ -9,11 +9,11 @@ from onnx import ValueInfoProto
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.onnx import editing, parameters
 from shohin.formats.onnx.document import Document
-from shohin.formats.onnx.lowering import lower_body, tensors_only
+from shohin.formats.onnx.lowering import Pass, lower_body, tensors_only
 from shohin.formats.onnx.parsing import Parser, default_opset, text
 from shohin.formats.onnx.tensors import element_type
 from shohin.formats.source import Lowered, Opener, Source
-from shohin.graph import ops, random
+from shohin.graph import ops
 from shohin.graph.core import Value
 from shohin.graph.staging import ValueNeeded
 from shohin.specs import Array, DType, TensorSpec
@@ -72,14 +72,14 @@ class OnnxModel(Source):
             for each in self.inputs
         ]
         try:
-            results = lower_body(self._body, inputs, {}, {}, random.call_key())
+            results = lower_body(self._body, inputs, {}, Pass({}))
         except (ShohinError, ValueNeeded):
             return {}
         pairs = zip(self._body.outputs, results, strict=True)
         return {name: value.dtype for name, value in pairs if isinstance(value, Value)}
 
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
-        results = lower_body(self._body, inputs, {}, tensors, random.call_key())
+        results = lower_body(self._body, inputs, {}, Pass(tensors))
         outputs = tensors_only(results, "the model's outputs")
         for spec, value in zip(self.outputs, outputs, strict=True):
             if value.dtype != spec.dtype:

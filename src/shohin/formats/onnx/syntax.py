@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from onnx import TensorProto
 
+from shohin.graph.core import Value, constant
 from shohin.specs import Array
 
 
@@ -19,6 +21,10 @@ class Stored:
     array: Array
     proto: TensorProto | None  # None where the file has no dense tensor to write back to.
     is_initializer: bool
+
+    @cached_property
+    def value(self) -> Value:
+        return constant(self.array)
 
 
 @dataclass(eq=False)

@@ -8,11 +8,13 @@ from typing import Literal
 
 import numpy as np
 
+from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import known_integer, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, normal_axis, replaced, require
 from shohin.graph.dtypes import BOOL, FLOAT32, INT64, compute_type, is_float
+from shohin.graph.elementwise import Map
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _FUNCTIONS = {"none": "replace", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -108,11 +110,20 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
     return rearrange.one_hot(indices, known_integer(depth), on, off, axis, from_end=True)
 
 
-def _true_positions(mask: Value) -> Value:
-    if mask.size == 0:
-        return ops.full([0], 0, INT64)
-    positions, count = ops.compact(mask)
-    return ops.slice_axis(positions, 0, 0, known_integer(count))
+def _true_count(mask: Value, counts: dict[Value, int]) -> int:
+    """Each question splits the program, and exporters index by one mask again and again."""
+    if mask.operation == Map("not") and mask.dtype == BOOL:
+        return mask.size - _true_count(mask.node.inputs[0], counts)
+    if mask not in counts:
+        counts[mask] = known_integer(ops.reduce_sum(ops.cast(ops.cast(mask, BOOL), INT64)))
+    return counts[mask]
+
+
+def _true_positions(mask: Value, context: Context) -> Value:
+    count = _true_count(mask, context.shared.true_counts)
+    if count in (0, mask.size):
+        return ops.iota([count])
+    return ops.slice_axis(ops.compact(ops.cast(mask, BOOL))[0], 0, 0, count)
 
 
 def _coordinates(positions: Value, shape: tuple[int, ...]) -> list[Value]:
@@ -123,17 +134,17 @@ def _coordinates(positions: Value, shape: tuple[int, ...]) -> list[Value]:
 
 
 @operator("NonZero")
-def nonzero(x: Value) -> Value:
-    positions = _true_positions(ops.cast(x, BOOL))
+def nonzero(x: Value, *, context: Context) -> Value:
+    positions = _true_positions(x, context)
     if x.rank == 0:
         return ops.full((0, positions.size), 0, INT64)
     return ops.stack(_coordinates(positions, x.shape))
 
 
 @operator("Compress")
-def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+def compress(x: Value, condition: Value, *, axis: int | None = None, context: Context) -> Value:
     source = ops.reshape(x, [x.size]) if axis is None else x
-    return ops.gather(source, _true_positions(ops.cast(condition, BOOL)), axis or 0)
+    return ops.gather(source, _true_positions(condition, context), axis or 0)
 
 
 def _sorted_rows(rows: Value) -> Value:
@@ -148,7 +159,9 @@ def _sorted_rows(rows: Value) -> Value:
 
 
 @operator("Unique")
-def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+def unique(
+    x: Value, *, axis: int | None = None, sorted: int = 1, context: Context
+) -> tuple[Value, ...]:
     source = ops.reshape(x, [x.size]) if axis is None else x
     items = ops.move_axis(source, axis or 0, 0)
     total = items.shape[0]
@@ -160,7 +173,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     later, earlier = ops.slice_axis(ranked, 0, 1, None), ops.slice_axis(ranked, 0, 0, -1)
     differs = ops.not_equal(later, earlier) & ~(ops.is_nan(later) & ops.is_nan(earlier))
     is_first = ops.pad_constant(ops.reduce_max(differs, 1), [(1, 0)], True)
-    starts = _true_positions(is_first)
+    starts = _true_positions(is_first, context)
     firsts = ops.gather(order, starts, check=False)
     counts = ops.pad_constant(starts, [(-1, 1)], total) - starts
     groups = ops.cumulative("add", ops.cast(is_first, INT64), 0) - 1
@@ -181,6 +194,7 @@ def non_max_suppression(
     threshold: Value | None = None,
     *,
     center_point_box: Literal[0, 1] = 0,
+    context: Context,
 ) -> Value:
     require(
         scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4),
@@ -201,6 +215,6 @@ def non_max_suppression(
         passing = ops.gather_elements(scores, order, 2) > scalar(threshold)
         candidates = ops.reshape(passing, numbers.shape)
     overlap = overlap if overlap and overlap.size else ops.constant(0, FLOAT32)
-    kept = _true_positions(ops.suppress(ranked, candidates, overlap, limit))
+    kept = _true_positions(ops.suppress(ranked, candidates, overlap, limit), context)
     chosen = ops.gather(ops.reshape(order, [order.size]), kept, check=False)
     return ops.stack([*_coordinates(kept, scores.shape)[:2], chosen], 1)
