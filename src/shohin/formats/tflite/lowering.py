@@ -78,7 +78,10 @@ class Frame:
         )
         for position, operator in enumerate(subgraph.operators):
             with lowering(describe(subgraph, operator)):
-                self._lower(operator, is_hidden=position < last_layer)
+                try:
+                    self._lower(operator, is_hidden=position < last_layer)
+                except MemoryError:
+                    raise ModelError("it makes a constant that does not fit in memory") from None
 
     def value(self, index: int) -> Value:
         tensor = self.tensors[index]

@@ -22,6 +22,8 @@ from shohin.specs import DType
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 
+LONGEST_TABLE = 2**26  # For axes that are worked out element by element while lowering.
+
 # Options that change no result here. Most repeat what the tensors' shapes and types say.
 REDUNDANT_OPTIONS = {
     *("depth_multiplier", "in_data_type", "out_data_type", "out_type", "output_type"),

@@ -103,6 +103,7 @@ def detection_post_process(
     require(
         ranked(encodings, 3).shape[:2] == ranked(predictions, 3).shape[:2] == (1, count)
         and predictions.shape[2] - classes in (0, 1)  # There may be a background class first.
+        and predictions.dtype == FLOAT32
         and min(classes, count) > 0,
         f"{encodings.type} and {predictions.type} do not fit {count} anchors and {classes} classes",
     )

@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from shohin.formats.tflite.operators.movement import LONGEST_TABLE
-from shohin.formats.tflite.registry import Kind, Layer, integer, integers, operator, ranked, real
+from shohin.formats.tflite.registry import (
+    LONGEST_TABLE,
+    Kind,
+    Layer,
+    integer,
+    integers,
+    operator,
+    ranked,
+    real,
+)
 from shohin.graph import ops, quantization, rearrange
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float, is_integer

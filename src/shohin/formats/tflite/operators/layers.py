@@ -17,7 +17,7 @@ from shohin.formats.tflite.operators.activations import (
     is_rectified,
 )
 from shohin.formats.tflite.operators.custom import flexible_options
-from shohin.formats.tflite.registry import Kind, Layer, integers, operator, ranked
+from shohin.formats.tflite.registry import LONGEST_TABLE, Kind, Layer, integers, operator, ranked
 from shohin.graph import ops, quantization
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import INT32
@@ -38,6 +38,7 @@ def _window(
     dilations: Sequence[int] | None = None,
 ) -> Window:
     require(padding in (SAME, VALID), f"padding {padding} is neither SAME nor VALID")
+    require(max(inputs) <= LONGEST_TABLE, f"an image cannot measure {list(inputs)}")
     return ops.window(inputs, size, strides, dilations, "same_upper" if padding == SAME else None)
 
 

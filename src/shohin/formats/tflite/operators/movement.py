@@ -8,13 +8,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from shohin.formats.tflite.operators.activations import activate_moved
-from shohin.formats.tflite.registry import Kind, Layer, integer, integers, operator, pairs, ranked
+from shohin.formats.tflite.registry import (
+    LONGEST_TABLE,
+    Kind,
+    Layer,
+    integer,
+    integers,
+    operator,
+    pairs,
+    ranked,
+)
 from shohin.graph import ops, rearrange, resize
 from shohin.graph.core import Value, broadcast_shape, normal_axis, replaced, require
 from shohin.graph.dtypes import INT64, is_float
 from shohin.specs import Array
 
-LONGEST_TABLE = 2**26  # For axes that are computed element by element while lowering.
 MIRRORS = {0: "reflect", 1: "symmetric"}
 
 
@@ -158,7 +166,9 @@ def strided_slice(
 
 @operator("PAD", "PADV2", kind=Kind.MOVING)
 def pad(layer: Layer, x: Value, pads: Value, fill: Value | None = None) -> Value:
-    return rearrange.pad(x, pairs(pads), "constant", layer.zero if fill is None else fill)
+    amounts = pairs(pads)
+    require(all(max(pair) <= LONGEST_TABLE for pair in amounts), f"cannot pad by {amounts}")
+    return rearrange.pad(x, amounts, "constant", layer.zero if fill is None else fill)
 
 
 @operator("MIRROR_PAD", kind=Kind.MOVING)
