@@ -39,18 +39,21 @@ def network(name):
     return resnet.eval()
 
 
-def onnx_path(name):
+def onnx_path(name, free_batch=False):
     """The model's ONNX file, made on first use."""
     if name == "minilm":
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    path = FOLDER / f"{name}.onnx"
+    path = FOLDER / f"{name}{'-any-batch' * free_batch}.onnx"
     if not path.exists():
         import torch
 
         FOLDER.mkdir(parents=True, exist_ok=True)
         names = {"input_names": ["input"], "output_names": ["output"]}
+        names["dynamic_axes"] = (
+            {"input": {0: "batch"}, "output": {0: "batch"}} if free_batch else None
+        )
         with warnings.catch_warnings(action="ignore"):
             example = (torch.zeros(IMAGE),)
             torch.onnx.export(network(name), example, path, opset_version=17, dynamo=False, **names)

@@ -19,6 +19,8 @@ if _TYPE_CHECKING:
     from shohin.model import Model, load
     from shohin.specs import TensorSpec
     from shohin.training.optimizers import SGD, Adam, AdamW
+    from shohin.training.plan import Plan
+    from shohin.training.results import Epoch, Evaluation, History
     from shohin.training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -27,10 +29,14 @@ __all__ = [
     "Adam",
     "AdamW",
     "CheckpointError",
+    "Epoch",
+    "Evaluation",
+    "History",
     "InputError",
     "MemoryBudgetError",
     "Model",
     "ModelError",
+    "Plan",
     "ShohinError",
     "TensorSpec",
     "Trainer",
@@ -47,6 +53,10 @@ _HOMES = {
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "Trainer": "training.trainer",
+    "Plan": "training.plan",
+    "Epoch": "training.results",
+    "Evaluation": "training.results",
+    "History": "training.results",
 }
 
 

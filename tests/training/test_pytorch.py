@@ -43,7 +43,9 @@ def residual():
         nn.MaxPool2d(3, 2, 1),
         Skip([*unit(12, 12, 3), nn.ReLU(), *unit(12, 12, 3)]),
         nn.ReLU(),
-        Skip([*unit(12, 20, 3, 2), nn.ReLU(), *unit(20, 20, 3)], nn.Sequential(*unit(12, 20, 1, 2))),
+        Skip(
+            [*unit(12, 20, 3, 2), nn.ReLU(), *unit(20, 20, 3)], nn.Sequential(*unit(12, 20, 1, 2))
+        ),
         nn.ReLU(),
         *[nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(20, 5)],
     ]

@@ -45,14 +45,16 @@ def _unchanged(companions: dict[str, Any]) -> bool:
 
 
 class Compiler:
-    """With `isolated`, this process never imports the compiler, and so never pays its memory."""
+    """With `isolated`, this process never pays the compiler's memory. With None, it does so only
+    where that is next to nothing: the compiler is already imported, and the model is small."""
 
     def __init__(
-        self, model: ModelLike, isolated: bool = False, with_classes: bool = False
+        self, model: ModelLike, isolated: bool | None = False, with_classes: bool = False
     ) -> None:
         self.handle = ModelHandle(model)
         self.peak: int | None = None  # The most memory that a child has held.
-        self._isolated = isolated
+        small = len(self.handle.contents) < 1 << 20 and "shohin.compiler.service" in sys.modules
+        self._isolated = not small if isolated is None else isolated
         self._service: Service | None = None
         self._child: Child | None = None
         self._busy = 0
@@ -118,6 +120,4 @@ class Compiler:
 
 
 def describe(model: ModelLike) -> Description:
-    """It may come before training under a budget, so it imports the compiler only if that is in."""
-    isolated = "shohin.compiler.service" not in sys.modules
-    return Compiler(model, isolated, with_classes=True).description
+    return Compiler(model, isolated=None, with_classes=True).description

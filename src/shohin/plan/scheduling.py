@@ -339,7 +339,13 @@ class _Scheduler:
         accesses = [*sources, *(Access(view, reads=in_place, writes=True) for view in results)]
         complaint = operation.complaint if isinstance(operation, CheckIndex) else ""
         self._append(
-            Run(kernel, fusion.with_scratch(kernel, accesses), [node.origin], complaint), results
+            Run(
+                kernel,
+                fusion.with_scratch(kernel, accesses),
+                list(filter(None, [node.origin])),
+                complaint,
+            ),
+            results,
         )
         self._expressions.update(zip(node.outputs, results, strict=True))
 

@@ -77,7 +77,7 @@ class Learner:
         self._budget, self._reserve, self._folder = memory, reserve, folder
         self._fixed = dict(choices) if choices else None
         self._session = Session(thread_count(threads))
-        self._compiler = Compiler(model, isolated=memory is not None, with_classes=True)
+        self._compiler = Compiler(model, True if memory else None, with_classes=True)
         self.inputs = self._compiler.description.inputs
         self._shaped: dict[tuple[Shape, ...], _Shaped] = {}
         self._main: _Shaped | None = None
