@@ -42,11 +42,14 @@ trainer.evaluate((x, y))
 with tempfile.TemporaryDirectory() as folder:
     trainer.export(folder + "/tuned.onnx")
 """
-_REPORT = "print(json.dumps(trainer.plan.as_dict() | {'seen': peak, 'step': statistics.median(times[1:])}))"
+_REPORT = """
+print(json.dumps(trainer.plan.as_dict() | {"seen": peak, "step": statistics.median(times[1:])}))
+"""
 
 
 def _run(script, cache, *arguments):
     environment = os.environ | {"SHOHIN_CACHE": cache, "ORT_DISABLE_TELEMETRY": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     command = [sys.executable, "-c", script, *map(str, arguments)]
     start = time.perf_counter()
     printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -66,6 +67,30 @@ class TrainingSettings:
     batch_size: int | None = None
     epochs: int | None = None
     trained: tuple[str, ...] | None = None  # Parameter names; None for all.
+    batch_norm: bool = False  # Whether it uses and updates the batch's statistics.
+    loss_factor: float = 1.0  # Multiplies `loss`, for a file that sums where we average.
+
+    # The rate falls to a factor of itself over a number of steps: "exponential", "linear" or
+    # "cosine_restarts". With "piecewise", each factor starts on the step after its own.
+    schedule: str | None = None
+    schedule_steps: tuple[int, ...] = ()
+    schedule_factors: tuple[float, ...] = ()
+
+    # By parameter. Clipping comes first, and uses the joint norm of all gradients that have a limit.
+    clip_norms: Mapping[str, float] = field(default_factory=dict)
+    decays: Mapping[str, float] = field(default_factory=dict)  # Times w, added to the gradient.
+    penalties: Mapping[str, float] = field(default_factory=dict)  # Times |w|, reported as loss.
+
+    # Paths as the file has them. They are untrusted, and need not exist.
+    training_data: str | None = None
+    validation_data: str | None = None
+    test_data: str | None = None
+    save_paths: tuple[str, ...] = ()  # Where the file wants its trained weights.
+
+    untrained: bool = False  # Whether the weights come from initialisers, for want of saved ones.
+    restarts: bool = False  # Whether the file's own run starts from initialisers even so.
+    warnings: tuple[str, ...] = ()  # Settings that the file's own runtime skips too.
+    refusals: tuple[str, ...] = ()  # Settings that cannot be honoured, and so block training.
 
 
 def format_shape(shape: tuple[int | str | None, ...] | None) -> str:

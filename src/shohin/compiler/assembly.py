@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 
@@ -44,25 +45,24 @@ def _scheduler_objects(target: Target) -> list[bytes]:
 
 
 class _Assembler:
-    def __init__(self, planned: Planned, save: SaveWeights, paged: Collection[str]) -> None:
+    def __init__(
+        self, planned: Planned, save: Callable[[Array], Future[str]], paged: Collection[str]
+    ) -> None:
         self.planned, self.save, self.paged = planned, save, paged
         self.constants = bytearray()
-        self.regions: dict[Region, int] = {}
+        self.listed: list[Buffer] = []  # The variables and the shared constants.
+        self.names: dict[Buffer, Future[str]] = {}
         self.kernels: dict[Kernel, int] = {}
         self._places: dict[Buffer, tuple[int, int]] = {}
         self._small: dict[bytes, int] = {}
 
-    def _listed(self, region: Region) -> tuple[int, int]:
-        return self.regions.setdefault(region, program.FIRST_LISTED + len(self.regions)), 0
-
     def _store(self, buffer: Buffer) -> tuple[int, int]:
-        if buffer.variable is not None:
-            return self._listed(Region(True, buffer.variable, buffer.bytes))
-        assert buffer.contents is not None
-        contents = raw_bytes(buffer.contents)
-        if buffer.bytes >= _SHARED_BYTES:
-            return self._listed(Region(False, self.save(contents), buffer.bytes))
-        if (small := bytes(contents)) not in self._small:
+        if buffer.contents is None or buffer.bytes >= _SHARED_BYTES:
+            if buffer.contents is not None:
+                self.names[buffer] = self.save(buffer.contents)
+            self.listed.append(buffer)
+            return program.FIRST_LISTED + len(self.listed) - 1, 0
+        if (small := buffer.contents.tobytes()) not in self._small:
             self._small[small] = len(self.constants)
             self.constants += small + bytes(-len(small) % abi.ALIGNMENT)
         return program.OWN_CONSTANTS, self._small[small]
@@ -107,7 +107,7 @@ class _Assembler:
             yield self._kernel_step(step, kernel, moved)
             # From the variable's start, because touching one page maps its neighbours too.
             for region in dict.fromkeys(moved[number][0] for number in paged):
-                size = next(each.bytes for each, number in self.regions.items() if number == region)
+                size = self.listed[region - program.FIRST_LISTED].bytes
                 yield Step(abi.RELEASE, 0, size, [(region, 0)])
 
 
@@ -126,18 +126,25 @@ def _shortened(kernel: MapKernel, size: int) -> MapKernel:
 
 def assemble(planned: Planned, save: SaveWeights, paged: Collection[str] = ()) -> Program:
     """`paged` names the variables that live in files, and leave memory after each use."""
-    assembler = _Assembler(planned, save, paged)
     steps: list[Step] = []
     labels: dict[Label, int] = {}
     jumps: dict[int, Label] = {}
-    for step in planned.schedule.steps:
-        if isinstance(step, Label):
-            labels[step] = len(steps)
-            continue
-        if isinstance(step, Jump):
-            jumps[len(steps)] = step.target
-        steps += assembler.steps(step)
-    objects = [*map(_kernel_object, assembler.kernels), *_scheduler_objects(planned.machine.target)]
+    # Packing, hashing and writing weights all leave the interpreter free to generate code.
+    with ThreadPoolExecutor(1) as storer:
+        assembler = _Assembler(
+            planned, lambda array: storer.submit(lambda: save(raw_bytes(array))), paged
+        )
+        for step in planned.schedule.steps:
+            if isinstance(step, Label):
+                labels[step] = len(steps)
+                continue
+            if isinstance(step, Jump):
+                jumps[len(steps)] = step.target
+            steps += assembler.steps(step)
+        objects = [
+            *map(_kernel_object, assembler.kernels),
+            *_scheduler_objects(planned.machine.target),
+        ]
     code, (*entries, driver, worker) = linker.link(objects)
     for number, each in enumerate(steps):
         if each.kind == abi.KERNEL:
@@ -158,7 +165,14 @@ def assemble(planned: Planned, save: SaveWeights, paged: Collection[str] = ()) -
         worker=worker,
         threads=planned.machine.threads,
         arena_bytes=planned.arena.size,
-        regions=list(assembler.regions),
+        regions=[
+            Region(
+                each.variable is not None,
+                each.variable or assembler.names[each].result(),
+                each.bytes,
+            )
+            for each in assembler.listed
+        ],
         inputs=ports(planned.graph.inputs, planned.schedule.inputs),
         outputs=ports(planned.graph.outputs, planned.schedule.outputs),
         steps=[*steps, Step(abi.END, 0, 0, [])],

@@ -15,6 +15,7 @@ import numpy as np
 from shohin.graph.core import (
     Node,
     Primitive,
+    ShapeError,
     TensorType,
     Value,
     apply,
@@ -30,7 +31,8 @@ from shohin.specs import Array, DType
 
 
 def product_type(a: DType, b: DType) -> DType:
-    require(a == b and a.kind in "fiu", f"cannot multiply {a} by {b}")
+    if a != b or a.kind not in "fiu":
+        raise ShapeError(f"cannot multiply {a} by {b}")
     return INT32 if a == INT16 else a
 
 
@@ -44,7 +46,14 @@ class Matmul(Primitive):
         return TensorType((*batch, a.shape[-2], b.shape[-1]), product_type(a.dtype, b.dtype))
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        return np.asarray(np.matmul(a, b, dtype=product_type(a.dtype, b.dtype)))
+        shape = (*broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        result = np.empty(shape, product_type(a.dtype, b.dtype))
+        # BLAS keeps narrow products on one thread. Its other threads would spin long after.
+        width = max(2**17 // (a.shape[-2] * a.shape[-1] or 1), 256)
+        for start in range(0, shape[-1], width):
+            columns = (..., slice(start, start + width))
+            np.matmul(a, b[columns], result[columns], dtype=result.dtype)
+        return result
 
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         a, b = node.inputs

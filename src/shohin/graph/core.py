@@ -134,11 +134,17 @@ def origin(description: str) -> Iterator[None]:
 class Node:
     __slots__ = ("inputs", "operation", "origin", "outputs", "serial")
 
-    def __init__(self, operation: Primitive, inputs: Sequence[Value]) -> None:
+    def __init__(
+        self, operation: Primitive, inputs: Sequence[Value], like: Node | None = None
+    ) -> None:
+        """`like` is a node with the same types, which saves inferring them again."""
         self.operation = operation
         self.inputs = tuple(inputs)
         self.origin = _origin.get()
         self.serial = next(_serials)
+        if like is not None:
+            self.outputs: tuple[Value, ...] = tuple([Value(self, v.type) for v in like.outputs])
+            return
         inferred = operation.infer(*(value.type for value in inputs))
         types = (inferred,) if isinstance(inferred, TensorType) else inferred
         for each in types:
@@ -365,6 +371,12 @@ Rebuilder: TypeAlias = Callable[[Node, list[Value]], Sequence[Value]]
 def copy_node(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     if isinstance(node.operation, Leaf):
         return node.outputs
+    alike = all(
+        new.shape == old.shape and new.dtype == old.dtype
+        for new, old in zip(inputs, node.inputs, strict=True)
+    )
+    if alike and any(value.array is None for value in inputs):
+        return Node(node.operation, inputs, like=node).outputs
     return apply_many(node.operation, *inputs)
 
 
@@ -416,11 +428,14 @@ def normal_axis(axis: int, rank: int) -> int:
 def broadcast_shape(*shapes: Shape) -> Shape:
     if all(shape == shapes[0] for shape in shapes):
         return shapes[0]
-    try:
-        return tuple(np.broadcast_shapes(*shapes))
-    except ValueError:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise ShapeError(f"shapes {listed} do not broadcast") from None
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        long = set(extents) - {1}
+        if len(long) > 1:
+            listed = " and ".join(str(list(shape)) for shape in shapes)
+            raise ShapeError(f"shapes {listed} do not broadcast")
+        result.append(long.pop() if long else 1)
+    return tuple(reversed(result))
 
 
 def replaced(shape: Shape, axis: int, *extents: int) -> Shape:

@@ -13,6 +13,7 @@ from shohin.graph.core import (
     Node,
     Operand,
     Primitive,
+    ShapeError,
     TensorType,
     Value,
     apply,
@@ -177,7 +178,8 @@ class Map(Elementwise):
 
     def result_type(self, *dtypes: DType) -> DType:
         function = FUNCTIONS[self.function]
-        require(dtypes[0].kind in function.kinds, f"{self.function} does not take {dtypes[0]}")
+        if dtypes[0].kind not in function.kinds:
+            raise ShapeError(f"{self.function} does not take {dtypes[0]}")
         assert all(dtype == dtypes[0] for dtype in dtypes)
         return BOOL if function.compares else dtypes[0]
 
@@ -193,7 +195,8 @@ class Map(Elementwise):
 @dataclass(frozen=True)
 class Select(Elementwise):
     def result_type(self, *dtypes: DType) -> DType:
-        require(dtypes[0] == BOOL, f"a condition must be bool, not {dtypes[0]}")
+        if dtypes[0] != BOOL:
+            raise ShapeError(f"a condition must be bool, not {dtypes[0]}")
         return dtypes[1]
 
     def meaning(self, condition: Array, chosen: Array, otherwise: Array) -> Array:
@@ -267,7 +270,10 @@ class Iota(Primitive):
 def _values(operands: Sequence[Operand], name: str) -> list[Value]:
     """Python numbers take the type of the tensors beside them."""
     dtypes = list(dict.fromkeys(each.dtype for each in operands if isinstance(each, Value)))
-    require(len(dtypes) == 1, f"{name} needs one type, but has {' and '.join(map(str, dtypes))}")
+    if len(dtypes) != 1:
+        raise ShapeError(f"{name} needs one type, but has {' and '.join(map(str, dtypes))}")
+    if all(isinstance(each, Value) for each in operands):
+        return [each for each in operands if isinstance(each, Value)]
     with np.errstate(over="ignore"):
         return [each if isinstance(each, Value) else constant(each, dtypes[0]) for each in operands]
 

@@ -16,6 +16,7 @@ from shohin.graph.core import (
     Value,
     Variable,
     apply_many,
+    copy_node,
     transform,
     without_repeats,
 )
@@ -59,7 +60,11 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
                 results = [found] if isinstance(found, Value) else found
                 assert [each.type for each in results] == [each.type for each in node.outputs], rule
                 return results
-        return apply_many(operation, *inputs)
+        return (
+            copy_node(node, inputs)
+            if operation is node.operation
+            else apply_many(operation, *inputs)
+        )
 
     def build_once(node: Node, inputs: list[Value]) -> Sequence[Value]:
         key = _identity(node, inputs)
