@@ -114,7 +114,7 @@ def spoiled(array, value):
         ((X.astype(complex), Y), "takes float32, found complex128"),
         ((X, ["1", "2", "cat"] * 4), "mix numbers and names"),
         ((X[:0], Y[:0]), "no samples"),
-        (({"wrong": X}, Y), "no input 'wrong'; it takes 'input'"),
+        (({"wrong": X}, Y), "no input 'wrong': expected 'input'"),
         (X, "no labels"),
         (iter([]), "expected .x, y., a path"),
     ],

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
-from shohin.training.memory import resident
 
 from shohin.errors import InputError, MemoryBudgetError
+from shohin.runtime.memory import resident
 from shohin.specs import Quantization
 from shohin.training.data import images
 from shohin.training.data.inputs import parse_normalize

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from shohin.errors import InputError, MemoryBudgetError
+from shohin.runtime.memory import resident
 from shohin.specs import Array, Shape, format_shape
 from shohin.training.data import images
 from shohin.training.data.disk import Spool
@@ -22,7 +23,6 @@ from shohin.training.data.inputs import Feed
 from shohin.training.data.labels import Target
 from shohin.training.data.order import Shuffle
 from shohin.training.data.records import Records
-from shohin.training.memory import resident
 
 # An image that takes more than this to decode is decoded once, before training takes its memory,
 # and kept on disk at the model's size. That copy is seldom larger than the photo's own file.

@@ -124,6 +124,18 @@ class Feed:
         height, width = plane[0] or recorded[0], plane[1] or recorded[1]
         self.size = (height, width) if height and width and min(height, width) > 1 else None
 
+    def stated_shape(self) -> Shape:
+        """One sample's shape, where it is known without data."""
+        extents = self.extents
+        if self.size is not None and self.channel_axis is not None:
+            first = self.channel_axis == 0
+            extents = (self.channels, *self.size) if first else (*self.size, self.channels)
+        if extents is None or None in extents:
+            raise InputError(
+                f"input {self.spec} has free dimensions, so planning needs its shape or some data"
+            )
+        return tuple(extent or 0 for extent in extents)
+
     def is_image(self, sample: Any) -> bool:
         """Paths and Pillow images are; so are 8-bit planes that are meant for a float input."""
         if isinstance(sample, str | os.PathLike) or hasattr(sample, "getbands"):

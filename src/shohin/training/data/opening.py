@@ -161,7 +161,10 @@ class Opener:
             ]
             labels = find(_LABEL_WORDS, part) if self.labelled else None
             if all(each is not None for each in inputs) and self.labelled == (labels is not None):
-                return self._arrays(name, inputs if len(inputs) > 1 else inputs[0], labels)
+                named = {
+                    feed.spec.name: each for feed, each in zip(self.feeds, inputs, strict=True)
+                }
+                return self._arrays(name, named, labels)
         return None
 
 

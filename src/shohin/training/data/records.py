@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from shohin.checking import by_name
 from shohin.errors import InputError
 from shohin.specs import TensorSpec
 from shohin.training.data.arrayfiles import DiskArray
@@ -97,20 +98,10 @@ class ComputedRecords(Records):
 
 def in_model_order(inputs: Any, specs: Sequence[TensorSpec]) -> list[Any]:
     """One entry for each input of the model, from a mapping, a list or the only input itself."""
-    names = ", ".join(repr(spec.name) for spec in specs)
-    if isinstance(inputs, Mapping):
-        given = {spec_named(name, specs).name: entry for name, entry in inputs.items()}
-        for spec in specs:
-            if spec.name not in given:
-                raise InputError(f"input {spec.name!r} is missing; the model takes {names}")
-        return [given[spec.name] for spec in specs]
-    listed = isinstance(inputs, list | tuple)
-    if len(specs) == 1:
-        wrapped = listed and len(inputs) == 1 and hasattr(inputs[0], "shape")
-        return [inputs[0] if wrapped else inputs]
-    if not listed or len(inputs) != len(specs):
-        raise InputError(f"the model takes {len(specs)} inputs ({names}): give a list or a dict")
-    return list(inputs)
+    if len(specs) == 1 and isinstance(inputs, list | tuple) and len(inputs) > 1:
+        return [inputs]  # A list of samples.
+    named = by_name(inputs, specs)
+    return [named[spec.name] for spec in specs]
 
 
 def spec_named(name: str, specs: Sequence[TensorSpec]) -> TensorSpec:
@@ -118,7 +109,7 @@ def spec_named(name: str, specs: Sequence[TensorSpec]) -> TensorSpec:
         if name == spec.name or name in spec.aliases:
             return spec
     names = ", ".join(repr(spec.name) for spec in specs)
-    raise InputError(f"the model has no input {name!r}; it takes {names}")
+    raise InputError(f"the model has no input {name!r}: expected {names}")
 
 
 def _unmapped(rows: Indexable) -> Indexable:

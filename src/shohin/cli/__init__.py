@@ -1,0 +1,58 @@
+"""The `shohin` command. Each subcommand imports what it needs when it runs."""
+
+from __future__ import annotations
+
+import logging
+import signal
+from typing import Any
+
+import click
+
+from shohin.cli.bench import bench
+from shohin.cli.demo import demo
+from shohin.cli.fit import fit
+from shohin.cli.inspect import inspect
+from shohin.cli.plan import plan
+from shohin.cli.run import run
+from shohin.cli.terminal import printable
+from shohin.errors import ShohinError
+
+__all__ = ["main"]
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"Warning: {printable(record.getMessage())}", err=True)
+
+
+class _Commands(click.Group):
+    """Turns the errors that users can cause into a message and exit status 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger, handler = logging.getLogger("shohin"), _Warnings()
+        logger.addHandler(handler)
+        try:
+            return super().invoke(ctx)
+        except ShohinError as error:
+            raise click.ClickException(printable(str(error))) from None
+        except BrokenPipeError:
+            raise  # click ends quietly when a reader such as `head` has had enough.
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(printable(f"{where}{error.strerror or error}")) from None
+        except MemoryError:
+            raise click.ClickException("the system is out of memory") from None
+        except KeyboardInterrupt:
+            raise SystemExit(128 + signal.SIGINT) from None
+        finally:
+            logger.removeHandler(handler)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[demo, run, fit, plan, inspect, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="shohin", prog_name="shohin")
+def main() -> None:
+    """Run the neural-network file you already ship, and fine-tune it on the device."""

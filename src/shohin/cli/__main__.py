@@ -1,0 +1,3 @@
+from shohin.cli import main
+
+main(prog_name="shohin")

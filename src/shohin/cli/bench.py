@@ -1,0 +1,180 @@
+"""`shohin bench`."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+
+from shohin.cli import options
+from shohin.cli.progress import Bar
+from shohin.cli.terminal import check_writable, duration, mebibytes, say, say_json, table
+from shohin.errors import InputError
+from shohin.specs import Array, Shape, TensorSpec, format_shape
+
+if TYPE_CHECKING:
+    from shohin.model import Model
+    from shohin.runtime.session import StepTime
+
+_SECONDS = 2.0  # How long to measure, unless the number of runs is given.
+_LEAST_RUNS, _MOST_RUNS = 5, 100_000
+_NODES_WIDTH = 90
+
+
+@click.command(short_help="Time a model on random inputs.")
+@options.model_argument
+@options.shape_option
+@options.threads_option
+@click.option("--runs", type=options.COUNT, metavar="N", help="[default: as fit in two seconds]")
+@click.option("--profile", is_flag=True, help="Also show each kernel's time, speed and nodes.")
+@click.option(
+    "--trace", type=options.NEW_FILE, metavar="FILE.json", help="Write them as a Chrome trace."
+)
+@options.json_option
+def bench(
+    model: Path,
+    shapes: Sequence[tuple[str | None, Shape]],
+    threads: int | None,
+    runs: int | None,
+    profile: bool,
+    trace: Path | None,
+    as_json: bool,
+) -> None:
+    """Time MODEL on random inputs. A free batch dimension is 1; others need --shape."""
+    from shohin.model import load
+    from shohin.runtime.memory import peak_resident
+    from shohin.runtime.pool import thread_count
+
+    check_writable(trace)
+    threads, bar = thread_count(threads), Bar()
+    try:
+        bar.wait("Compiling")
+        began = time.perf_counter()
+        loaded = load(model, threads=threads)
+        loading = time.perf_counter() - began
+        inputs = _random_inputs(loaded.inputs, options.named_shapes(shapes, loaded.inputs))
+        first = loading + _timed(loaded, inputs)
+        bar.wait("Measuring")
+        times = _times(loaded, inputs, runs)
+        result: dict[str, Any] = {
+            "shapes": {name: array.shape for name, array in inputs.items()},
+            "threads": threads,
+            "runs": len(times),
+            "median_seconds": float(np.median(times)),
+            "fastest_seconds": min(times),
+            "p90_seconds": float(np.quantile(times, 0.9)),
+            "first_result_seconds": first,
+            "peak_bytes": peak_resident(),
+        }
+        steps = loaded.profile(inputs, min(len(times), 100)) if profile or trace else []
+        if profile:
+            from shohin.compiler.peak import peak_operations
+
+            result["peak_operations_per_second"] = peak_operations(threads)
+            result["kernels"] = [asdict(step) for step in steps]
+    finally:
+        bar.clear()
+    if trace is not None:
+        trace.write_text(json.dumps({"traceEvents": _trace_events(steps)}))
+    if as_json:
+        say_json(result)
+        return
+    if profile:
+        say(_profile_table(steps, result["peak_operations_per_second"]) + "\n")
+    say(_summary(result))
+
+
+def _random_inputs(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    from shohin.training.data.inputs import given_shapes
+
+    given, random = given_shapes(specs, shapes), np.random.default_rng(0)
+    inputs: dict[str, Array] = {}
+    for spec in specs:
+        shape = given[spec.name] if spec.name in given else _stated_shape(spec)
+        if spec.quantization is not None and spec.dtype.kind in "iu":
+            limits = np.iinfo(spec.dtype)
+            inputs[spec.name] = random.integers(limits.min, limits.max, shape).astype(spec.dtype)
+        elif "float" in spec.dtype.name:
+            inputs[spec.name] = random.standard_normal(shape, np.float32).astype(spec.dtype)
+        else:  # Likely an index, a length or a mask, for all of which 1 is valid.
+            inputs[spec.name] = np.ones(shape, spec.dtype)
+    return inputs
+
+
+def _stated_shape(spec: TensorSpec) -> Shape:
+    if spec.shape is None or not all(isinstance(extent, int) for extent in spec.shape[1:]):
+        raise InputError(f"input {spec} has free dimensions: give --shape {spec.name}=...")
+    return tuple(extent if isinstance(extent, int) else 1 for extent in spec.shape)
+
+
+def _timed(model: Model, inputs: dict[str, Array]) -> float:
+    began = time.perf_counter()
+    model.run(inputs)
+    return time.perf_counter() - began
+
+
+def _times(model: Model, inputs: dict[str, Array], runs: int | None) -> list[float]:
+    warm = min(_timed(model, inputs) for _ in range(2))
+    runs = runs or min(_MOST_RUNS, max(_LEAST_RUNS, round(_SECONDS / warm)))
+    return [_timed(model, inputs) for _ in range(runs)]
+
+
+def _summary(result: dict[str, Any]) -> str:
+    median, fastest, slow = (
+        duration(result[f"{name}_seconds"]) for name in ("median", "fastest", "p90")
+    )
+    rows = [("Input", f"{name} {format_shape(shape)}") for name, shape in result["shapes"].items()]
+    rows += [
+        ("Threads", str(result["threads"])),
+        ("Time", f"median {median}, fastest {fastest}, 90% within {slow} ({result['runs']} runs)"),
+        ("First result", f"{duration(result['first_result_seconds'])}, with loading and compiling"),
+        ("Peak memory", mebibytes(result["peak_bytes"])),
+    ]
+    return table(rows, "<<")
+
+
+def _profile_table(steps: Sequence[StepTime], peak: float) -> str:
+    total = sum(step.seconds for step in steps)
+
+    def row(kernel: str, seconds: float, operations: int, nodes: str) -> tuple[str, ...]:
+        rate = operations / seconds if seconds else 0
+        speed = (f"{rate / 1e9:.1f}", f"{rate / peak:.0%}") if rate else ("", "")
+        nodes = nodes if len(nodes) <= _NODES_WIDTH else nodes[: _NODES_WIDTH - 3] + "..."
+        return (kernel, f"{seconds * 1e3:.3f}", f"{seconds / (total or 1):.1%}", *speed, nodes)
+
+    rows = [
+        ("Kernel", "ms", "Share", "GFLOP/s", "Of peak", "Nodes"),
+        *(row(s.kernel, s.seconds, s.operations, ", ".join(s.origins)) for s in steps),
+        row("All", total, sum(step.operations for step in steps), ""),
+    ]
+    return (
+        f"{table(rows, '<>>>><')}\n\nThe measured peak is {peak / 1e9:.0f} GFLOP/s. Operations are "
+        "counted for the plainest algorithm, so Winograd can pass it."
+    )
+
+
+def _trace_events(steps: Sequence[StepTime]) -> list[dict[str, Any]]:
+    """Median times, end to end, for chrome://tracing or Perfetto."""
+    events, clock = [], 0.0
+    for step in steps:
+        details = {"kernel": step.kernel, "nodes": step.origins, "operations": step.operations}
+        name, length = step.origins[0] if step.origins else step.kernel, step.seconds * 1e6
+        events.append(
+            {
+                "name": name,
+                "ph": "X",
+                "ts": clock,
+                "dur": length,
+                "pid": 1,
+                "tid": 1,
+                "args": details,
+            }
+        )
+        clock += length
+    return events

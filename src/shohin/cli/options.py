@@ -1,0 +1,191 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from shohin.errors import InputError
+from shohin.specs import Shape, TensorSpec
+
+if TYPE_CHECKING:
+    from shohin.training.trainer import Trainer
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)  # A missing file is an error, not wrong usage.
+NEW_FILE = click.Path(path_type=Path, dir_okay=False, readable=False)
+COUNT = click.IntRange(min=1)
+
+
+def _parse_shapes(
+    context: object, option: object, texts: Sequence[str]
+) -> list[tuple[str | None, Shape]]:
+    shapes = []
+    for text in texts:
+        name, _, extents = text.rpartition("=")
+        if not re.fullmatch(r" *[1-9][0-9]* *([,x] *[1-9][0-9]* *)*", extents):
+            raise click.BadParameter(f"{text!r} is not a shape such as input=1,3,224,224")
+        shapes.append((name or None, tuple(map(int, re.split("[,x]", extents)))))
+    return shapes
+
+
+model_argument = click.argument("model", type=PATH)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")
+threads_option = click.option(
+    "--threads", type=COUNT, metavar="N", help="Threads to compute on.  [default: all processors]"
+)
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    callback=_parse_shapes,
+    multiple=True,
+    metavar="[NAME=]1,3,224,224",
+    help="The shape of an input with free dimensions. Repeat it for each input.",
+)
+normalize_option = click.option(
+    "--normalize",
+    metavar="HOW",
+    help="For images: none (0..1), imagenet, symmetric (-1..1), bytes (0..255) or MEAN/DEVIATION."
+    "  [default: as the model's metadata says, else none]",
+)
+report_option = click.option(
+    "--report", type=NEW_FILE, metavar="FILE.html", help="Also write a page of charts."
+)
+
+_TRAINING_OPTIONS = [
+    click.option("--epochs", type=COUNT, metavar="N", help="Passes over the data.  [default: 3]"),
+    click.option("--batch-size", type=COUNT, metavar="N", help="Samples a step.  [default: 8]"),
+    click.option(
+        "--train",
+        metavar="WHAT",
+        help="all, head, last:N, bias, lora:RANK, or name globs with commas.  [default: all]",
+    ),
+    click.option("--classes", type=COUNT, metavar="N", help="Make a new classifier of N classes."),
+    click.option(
+        "--loss", metavar="LOSS", help="cross_entropy (the default), mse, bce or output:NAME."
+    ),
+    click.option(
+        "--optimizer", type=click.Choice(["sgd", "adam", "adamw"]), help="[default: adamw]"
+    ),
+    click.option(
+        "--lr",
+        type=float,
+        metavar="X",
+        help="The learning rate.  [default: 1e-4, or 1e-3 for head, bias and lora]",
+    ),
+    click.option("--momentum", type=float, metavar="X", help="For sgd.  [default: 0]"),
+    click.option(
+        "--weight-decay", type=float, metavar="X", help="[default: 0.01 for adamw, else 0]"
+    ),
+    click.option(
+        "--schedule",
+        default="constant",
+        metavar="KIND[:STEPS[:FACTOR]]",
+        help="constant (the default), step, exponential, linear or cosine.",
+    ),
+    click.option(
+        "--warmup",
+        type=click.IntRange(min=0),
+        default=0,
+        metavar="STEPS",
+        help="Raise the rate from zero over this many steps.",
+    ),
+    click.option("--clip-norm", type=float, metavar="X", help="Limit the gradients' joint norm."),
+    click.option(
+        "--batch-norm",
+        type=click.Choice(["frozen", "train"]),
+        default="frozen",
+        help="Keep (the default) or update the stored statistics.",
+    ),
+    click.option("--val", metavar="X", help="Validation data, or a fraction to hold out."),
+    click.option("--labels", type=PATH, metavar="FILE", help="The labels of a .npy or IDX file."),
+    click.option(
+        "--label-column",
+        multiple=True,
+        metavar="NAME",
+        help="A table's label: a heading, or a number from 1. Repeat it for several outputs.",
+    ),
+    shape_option,
+    normalize_option,
+    click.option("--memory", metavar="SIZE", help="Cap peak resident memory, such as 128MiB."),
+    click.option("--state", type=PATH, metavar="DIR", help="Save checkpoints here, and resume."),
+    click.option(
+        "--checkpoint-every",
+        type=COUNT,
+        metavar="STEPS",
+        help="Besides after each epoch.  [default: every five minutes]",
+    ),
+    click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="[default: 0]"),
+    threads_option,
+    report_option,
+    json_option,
+]
+
+
+def training_options(command: _Command) -> _Command:
+    for option in reversed(_TRAINING_OPTIONS):
+        command = option(command)
+    return command
+
+
+def named_shapes(
+    shapes: Sequence[tuple[str | None, Shape]], specs: Sequence[TensorSpec]
+) -> dict[str, Shape]:
+    if len(specs) != 1 and any(name is None for name, _ in shapes):
+        names = ", ".join(spec.name for spec in specs)
+        raise InputError(f"--shape needs NAME= in front, since the model's inputs are: {names}")
+    return {name or specs[0].name: shape for name, shape in shapes}
+
+
+def parse_train(text: str | None) -> str | list[str] | None:
+    if text is None or re.fullmatch(r"all|head|bias|(last|lora):.*", text):
+        return text
+    return [glob.strip() for glob in text.split(",")]
+
+
+def make_trainer(
+    model: Path,
+    *,
+    train: str | None,
+    optimizer: str | None,
+    lr: float | None,
+    momentum: float | None,
+    weight_decay: float | None,
+    shapes: Sequence[tuple[str | None, Shape]],
+    **others: Any,
+) -> Trainer:
+    """A flag changes that one setting of the optimiser that the Trainer would choose."""
+    from shohin.training.optimizers import SGD, Adam, AdamW, default_optimizer
+    from shohin.training.options import trained_part
+    from shohin.training.session import describe
+    from shohin.training.trainer import Trainer
+
+    description = describe(model, budgeted=others["memory"] is not None)
+    part = trained_part(parse_train(train), description.training)
+    chosen = default_optimizer(description.training, part, description.parameters)
+    kinds: dict[str, type[SGD | Adam]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+    if optimizer is not None and type(chosen) is not kinds[optimizer]:
+        chosen = kinds[optimizer](chosen.lr)
+    if momentum is not None and not isinstance(chosen, SGD):
+        raise click.UsageError("--momentum needs --optimizer sgd")
+    flags: dict[str, Any] = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+    chosen = replace(chosen, **{name: flag for name, flag in flags.items() if flag is not None})
+    named = named_shapes(shapes, description.inputs)
+    return Trainer(model, optimizer=chosen, train=part, shapes=named, **others)
+
+
+def data_and_validation(data: Path | None, labels: Path | None, val: str | None) -> tuple[Any, Any]:
+    validation: Any = val
+    if val is not None and not Path(val).exists():
+        try:
+            validation = float(val.removesuffix("%")) / (100 if val.endswith("%") else 1)
+        except ValueError:
+            raise InputError(f"--val is {val!r}, which is neither a fraction nor a file") from None
+    if data is None and (labels is not None or isinstance(validation, str)):
+        raise click.UsageError("--labels and --val FILE need DATA")
+    return data if labels is None else (data, labels), validation

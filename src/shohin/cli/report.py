@@ -1,0 +1,156 @@
+"""`--report`: one self-contained page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+
+from shohin.cli import charts
+from shohin.cli.progress import Progress
+from shohin.cli.terminal import duration, mebibytes, printable
+from shohin.runtime.memory import peak_resident
+from shohin.runtime.session import StepTime
+from shohin.training.memory import MEBIBYTE
+from shohin.training.plan import Plan
+from shohin.training.results import Evaluation, History
+from shohin.training.trainer import Trainer
+
+_MOST_LAYERS = 25
+_MOST_CLASSES = 30
+_STYLE = """
+:root { color-scheme: light dark; --faint: #8884 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 920px; margin: 2em auto; padding: 0 1em }
+h1 { font-size: 1.6em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin: 2em 0 .3em }
+p { margin: .3em 0 } pre, .wide { overflow-x: auto } pre { font-size: 13px }
+dl { display: flex; flex-wrap: wrap; gap: .8em 2.5em } dt { opacity: .7; font-size: 13px }
+dd { margin: 0; font-size: 1.3em }
+svg { width: 100%; display: block } text { font-size: 12px; fill: currentColor }
+.grid { stroke: var(--faint) } .limit { stroke: currentColor; stroke-dasharray: 6 4 }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); gap: 20px }
+.legend { display: flex; flex-wrap: wrap; gap: 0 1.2em; justify-content: center; font-size: 13px }
+i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
+table { border-collapse: collapse; width: 100%; font-size: 13px }
+th { font-weight: normal; text-align: left; overflow-wrap: anywhere }
+td { text-align: right; white-space: nowrap; padding: 1px .8em; font-variant-numeric: tabular-nums }
+.bar { width: 40% } .bar div { height: .9em; background: #0072b2 }
+.matrix { width: auto } .matrix th { white-space: nowrap; padding: .3em .6em; text-align: right }
+.matrix tr:first-child th { vertical-align: bottom; text-align: center }
+.matrix span { writing-mode: vertical-rl; rotate: 180deg }
+.matrix tr + tr td { border: 1px solid var(--faint); text-align: center; height: 2.4em }
+"""
+
+
+def write_plan_report(path: Path, model: Path, trainer: Trainer) -> None:
+    plan, steps = trainer.plan, trainer.profile()
+    figures = [
+        ("Predicted peak", mebibytes(plan.peak)),
+        ("Step time", duration(sum(step.seconds for step in steps))),
+    ]
+    sections = [_facts(plan, figures), _memory(plan), _layers(steps)]
+    _write(path, f"Plan for {model.name}", sections)
+
+
+def write_fit_report(
+    path: Path, model: Path, trainer: Trainer, history: History, progress: Progress
+) -> None:
+    result, plan = trainer._session.evaluate_last_fit(), trainer.plan
+    part = "validation" if history.best else "training"
+    figures = [(f"{part.capitalize()} loss", f"{result.loss:.4f}")]
+    if result.accuracy is not None:
+        figures.insert(0, (f"{part.capitalize()} accuracy", f"{result.accuracy:.1%}"))
+    if history.best is not None:
+        figures.append(("Best epoch", f"{history.best.number} of {len(history.epochs)}"))
+    if progress.step_seconds is not None:
+        figures.append(("Step time", duration(progress.step_seconds)))
+    figures.append(("Peak memory", mebibytes(peak_resident())))
+    sections = [
+        _facts(plan, figures),
+        _curves(history, progress.curve),
+        _confusion(result, trainer.class_names, part),
+        _memory(plan),
+        _layers(trainer.profile()),
+    ]
+    _write(path, f"Fine-tuning {model.name}", sections)
+
+
+def _write(path: Path, title: str, sections: Sequence[str]) -> None:
+    title = escape(printable(title))
+    page = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{''.join(sections)}</html>\n"
+    )
+    path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _facts(plan: Plan, figures: Sequence[tuple[str, str]]) -> str:
+    budget = [("Budget", mebibytes(plan.budget))] if plan.budget else []
+    return charts.facts([*figures, *budget, ("Trained parameters", f"{plan.trained_parameters:,}")])
+
+
+def _memory(plan: Plan) -> str:
+    count = max(map(len, plan.timeline.values()))
+    steady = {kind: size for kind, size in plan.by_kind.items() if kind not in plan.timeline}
+    layers = {kind: [size] * count for kind, size in reversed(steady.items())} | plan.timeline
+    chart = charts.stacked(
+        {kind: [size / MEBIBYTE for size in sizes] for kind, sizes in layers.items()},
+        {"Predicted peak": plan.peak / MEBIBYTE}
+        | ({"Budget": plan.budget / MEBIBYTE} if plan.budget else {}),
+        "Kernels of one training step, in running order",
+    )
+    return f"<h2>Memory</h2>{chart}<pre>{escape(str(plan))}</pre>"
+
+
+def _layers(steps: Sequence[StepTime]) -> str:
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for step in steps:
+        origin = step.origins[0] if step.origins else step.kernel
+        if re.match("update of |gradient norm", origin):
+            origin = "Optimiser"
+        seconds[origin.removeprefix("gradient of ")] += step.seconds
+    rows, total = sorted(seconds.items(), key=lambda each: -each[1]), sum(seconds.values()) or 1
+    if rest := rows[_MOST_LAYERS:]:
+        rows[_MOST_LAYERS:] = [(f"{len(rest)} others", sum(time for _, time in rest))]
+    table = charts.bars(rows, lambda time: f"{time * 1e3:.2f} ms, {time / total:.0%}")
+    return (
+        "<h2>Time by layer</h2><p>Forward and backward together, in one step. "
+        f"A fused kernel counts for its first layer.</p>{table}"
+    )
+
+
+def _curves(history: History, steps: Sequence[tuple[int, float]]) -> str:
+    def series(field: str, scale: float = 1) -> charts.Points:
+        points = ((epoch.number, getattr(epoch, field)) for epoch in history.epochs)
+        return [(number, scale * value) for number, value in points if value is not None]
+
+    length = history.steps / len(history.epochs)
+    losses = {
+        "training": series("loss"),
+        "validation": series("validation_loss"),
+        "each step": [(step / length, loss) for step, loss in steps],
+    }
+    accuracy = {
+        "training": series("accuracy", 100),
+        "validation": series("validation_accuracy", 100),
+    }
+    pair = charts.curves(losses, "Loss") + charts.curves(accuracy, "Accuracy, %", 100)
+    return f'<h2>Learning</h2><div class="pair">{pair}</div>'
+
+
+def _confusion(result: Evaluation, names: Sequence[str] | None, part: str) -> str:
+    if not result.confusion:
+        return ""
+    mistakes: Counter[int] = Counter()
+    for (true, predicted), count in result.confusion.items():
+        for number in (true, predicted):
+            mistakes[number] += count * (true != predicted)
+    shown = sorted(number for number, _ in mistakes.most_common(_MOST_CLASSES))
+    note = f" These are the {len(shown)} most confused classes." * (len(shown) < len(mistakes))
+    table = charts.matrix(result.confusion, {n: names[n] if names else str(n) for n in shown})
+    return (
+        f"<h2>Confusion</h2><p>The exported weights on the {result.samples} {part} samples. "
+        f"Rows are true classes, and columns predicted ones.{note}</p>{table}"
+    )

@@ -1,0 +1,291 @@
+"""The training loop: epochs, validation, checkpoints, and stopping safely."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from typing import IO, Any
+
+from shohin.errors import CheckpointError, InputError
+from shohin.training import tensorfile
+from shohin.training.checkpoints import StateFolder
+from shohin.training.data.disk import scratch_file
+from shohin.training.data.examples import Batch, Examples
+from shohin.training.data.order import Shuffle
+from shohin.training.interrupts import HeldSignals
+from shohin.training.learner import Learner
+from shohin.training.results import Epoch, History
+from shohin.training.session import Callback, Session
+
+_log = logging.getLogger("shohin")
+_CHECKPOINT_SECONDS = 300  # The most work lost by default; flash memory wears with every save.
+
+
+@dataclass
+class Position:
+    """How far a run has come. Checkpoints store these fields by name."""
+
+    step: int = 0
+    sample: int = 0  # In the present epoch's order.
+    loss_sum: float = 0.0  # This and the next three are totals for the present epoch.
+    correct: float | None = None
+    count: int = 0
+    seconds: float = 0.0
+    epochs: list[Epoch] = field(default_factory=list)
+    best: int | None = None  # An epoch's number.
+
+
+@dataclass(frozen=True)
+class Request:
+    data: Any
+    validation: Any
+    epochs: int
+    first_turn: int  # Of the shuffle, so that a second fit does not repeat the first one's order.
+    starting_weights: str | None  # A checksum, if they are not the file's own.
+    callback: Callback | None
+
+
+def fit(session: Session, request: Request) -> History:
+    with ExitStack() as stack:
+        state = session.options.state
+        folder = None if state is None else stack.enter_context(closing(StateFolder(state)))
+        training, held = session.training_data(request.data, request.validation, request.callback)
+        best = folder or stack.enter_context(closing(_BestInScratch()))
+        return _Run(session, request, training, held, folder, best).run()
+
+
+class _BestInScratch:
+    """Keeps the best epoch's weights on disk where there is no state folder."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+
+    def save_best(self, learner: Learner, names: list[str]) -> None:
+        self.close()
+        try:
+            self._file = scratch_file()
+            tensorfile.write(self._file, learner, names, {})
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot keep the best epoch's weights in the cache folder: {error.strerror}"
+            ) from None
+
+    def load_best(self, learner: Learner, names: list[str]) -> None:
+        assert self._file is not None
+        tensorfile.read(self._file, tensorfile.verify(self._file), learner, names)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+class _Run:
+    def __init__(
+        self,
+        session: Session,
+        request: Request,
+        training: Examples,
+        held: Examples | None,
+        folder: StateFolder | None,
+        best: StateFolder | _BestInScratch,
+    ) -> None:
+        self._session, self._options, self._request = session, session.options, request
+        self._training, self._held, self._folder, self._best = training, held, folder, best
+        self._steps = request.epochs * math.ceil(len(training) / self._options.batch_size)
+        self._position = Position()
+        self._saved_at = time.monotonic()
+        self._identity: dict[str, Any] = {}
+        self._choices: dict[str, Any] = {}
+
+    @property
+    def _learner(self) -> Learner:
+        return self._session.learner
+
+    def run(self) -> History:
+        self._start()
+        position = self._position
+        with HeldSignals(enabled=self._folder is not None) as signals:
+            while len(position.epochs) < self._request.epochs and signals.received is None:
+                if not (self._train_epoch(signals) and self._finish_epoch(signals)):
+                    self._save()
+            if signals.received is not None:
+                self._emit("stopped", step=position.step, steps=self._steps)
+        finished = len(position.epochs) == self._request.epochs
+        best = position.epochs[position.best - 1] if finished and position.best else None
+        if best is not None and best is not position.epochs[-1]:
+            self._best.load_best(self._learner, self._learner.trained_names)
+        epochs = tuple(position.epochs)
+        return History(epochs=epochs, best=best, steps=position.step, finished=finished)
+
+    def _start(self) -> None:
+        """Compile, and take up the newest checkpoint if there is one."""
+        session, training, saved, choices = self._session, self._training, None, None
+        if self._folder is not None:
+            self._identity = self._identify()
+            saved = self._folder.newest(self._identity)
+        if saved is not None:
+            record = saved.header.record
+            epochs = [Epoch(**each) for each in record["position"]["epochs"]]
+            self._position = Position(**{**record["position"], "epochs": epochs})
+            if self._position.step > self._steps:
+                raise CheckpointError(
+                    f"{saved.path} is already past epoch {self._request.epochs}; ask for "
+                    f"{len(epochs) + bool(self._position.sample)} or more, or use another folder"
+                )
+            if record["memory"] == self._options.memory:
+                choices = record["choices"]
+            else:
+                _log.warning("the memory budget has changed, so rounding may differ from here on")
+        self._emit("compiling")
+        pictures = training.pictures or bool(self._held and self._held.pictures)
+        learner = session.ready(training.shapes, pictures, choices)
+        self._choices = learner.choices
+        if saved is not None and self._folder is not None:
+            self._folder.load(saved, learner, learner.state_names)
+        session.note_training(training, self._held)
+        self._emit(
+            "start",
+            samples=len(training),
+            validation_samples=len(self._held or ()),
+            classes=session.class_names and list(session.class_names),
+            new_classifier=session.classes is not None,
+            epochs=self._request.epochs,
+            steps=self._steps,
+            step=self._position.step,
+            resumed_from=saved and str(saved.path),
+        )
+
+    def _identify(self) -> dict[str, Any]:
+        session = self._session
+        feed = session.feeds[0]
+        identity = {
+            "model": session.description.digest(),
+            "the starting weights": self._request.starting_weights,
+            **self._options.identity(),
+            "classes": session.classes,
+            "the class names": session.class_names,
+            "normalize": [feed.preprocessing.mean, feed.preprocessing.deviation],
+            "the data": self._training.digest,
+            "the validation data": self._held.digest if self._held else None,
+        }
+        as_stored: dict[str, Any] = json.loads(json.dumps(identity))
+        return as_stored
+
+    def _train_epoch(self, signals: HeldSignals) -> bool:
+        """False if a signal came first."""
+        options, position, training = self._options, self._position, self._training
+        learner = self._session.ready(training.shapes, training.pictures)
+        turn = self._request.first_turn + len(position.epochs)
+        order = Shuffle(len(training), options.seed, turn)
+        clock = time.perf_counter()
+        buffers = self._session.buffers
+        for batch in training.batches(options.batch_size, buffers, order, position.sample):
+            rate = options.rate * options.schedule.scale(position.step, self._steps)
+            began = time.perf_counter()
+            try:
+                measured = learner.step(batch.inputs, batch.labels, rate)
+            except InputError as error:
+                raise self._failure(error, batch) from None
+            ended = time.perf_counter()
+            position.step += 1
+            position.sample += len(batch.indices)
+            position.loss_sum += measured.loss * measured.count
+            position.count += measured.count
+            if measured.correct is not None:
+                position.correct = (position.correct or 0) + measured.correct
+            position.seconds += ended - clock
+            clock = ended
+            if position.sample < len(training) and self._is_due():
+                self._save()
+            self._emit(
+                "step",
+                epoch=len(position.epochs) + 1,
+                step=position.step,
+                steps=self._steps,
+                loss=measured.loss,
+                accuracy=None if measured.correct is None else measured.correct / measured.count,
+                lr=rate,
+                seconds=ended - began,
+            )
+            if signals.received is not None:
+                return False
+        return True
+
+    def _finish_epoch(self, signals: HeldSignals) -> bool:
+        """Validate and save. False if a signal came first."""
+        position, result, began = self._position, None, time.perf_counter()
+        if (held := self._held) is not None:
+
+            def proceed(done: int) -> bool:
+                self._emit("validating", done=done, total=len(held))
+                return signals.received is None
+
+            result = self._session.evaluate(held, proceed)
+            if result is None:
+                return False
+        epoch = Epoch(
+            number=len(position.epochs) + 1,
+            loss=position.loss_sum / position.count,
+            accuracy=None if position.correct is None else position.correct / position.count,
+            validation_loss=result.loss if result else None,
+            validation_accuracy=result.accuracy if result else None,
+            seconds=position.seconds + time.perf_counter() - began,
+        )
+        if result is not None and (
+            position.best is None or _merit(epoch) > _merit(position.epochs[position.best - 1])
+        ):
+            self._best.save_best(self._learner, self._learner.trained_names)
+            position.best = epoch.number
+        position.epochs.append(epoch)
+        position.sample = position.count = 0
+        position.loss_sum = position.seconds = 0.0
+        position.correct = None
+        self._save()
+        figures = asdict(epoch)
+        self._emit("epoch", epoch=figures.pop("number"), epochs=self._request.epochs, **figures)
+        return True
+
+    def _is_due(self) -> bool:
+        if self._options.checkpoint_every is not None:
+            return self._position.step % self._options.checkpoint_every == 0
+        return time.monotonic() - self._saved_at >= _CHECKPOINT_SECONDS
+
+    def _save(self) -> None:
+        if self._folder is None:
+            return
+        learner = self._learner
+        record = {
+            "identity": self._identity,
+            "position": asdict(self._position),
+            "memory": self._options.memory,
+            "choices": self._choices,
+        }
+        path = self._folder.save(learner, learner.state_names, record)
+        self._saved_at = time.monotonic()
+        self._emit("checkpoint", step=self._position.step, path=str(path))
+
+    def _failure(self, error: InputError, batch: Batch) -> InputError:
+        """A refused step changes nothing, so what is saved here is the last good state."""
+        position = self._position
+        if position.step:
+            self._save()
+        first = self._training.records.place(batch.indices[0])
+        return InputError(
+            f"stopped at step {position.step + 1}, in epoch {len(position.epochs) + 1}, "
+            f"on the batch that starts with {first}: {error}"
+        )
+
+    def _emit(self, event: str, **fields: Any) -> None:
+        if self._request.callback is not None:
+            self._request.callback({"event": event, **fields})
+
+
+def _merit(epoch: Epoch) -> tuple[float, float]:
+    loss = epoch.validation_loss
+    if loss is None or not math.isfinite(loss):
+        return (-math.inf, -math.inf)
+    return (epoch.validation_accuracy or 0.0, -loss)

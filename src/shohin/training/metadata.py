@@ -1,0 +1,69 @@
+"""What an export records about its training, for `shohin run` and the next fine-tuning."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.training.data.inputs import Preprocessing, parse_normalize
+
+KEY = "shohin"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How to feed a model and read its answer."""
+
+    class_names: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    loss: str | None = None
+    probabilities: bool = False  # Whether the model ends in its own softmax or sigmoid.
+
+    def preprocessing_with(self, normalize: Preprocessing | None) -> Preprocessing | None:
+        """The recorded preprocessing, with the user's normalisation if there is one."""
+        if normalize is None or self.preprocessing is None:
+            return normalize or self.preprocessing
+        return replace(normalize, size=self.preprocessing.size)
+
+    def as_metadata(self) -> dict[str, str]:
+        images = None
+        if (used := self.preprocessing) is not None:
+            images = {"mean": used.mean, "deviation": used.deviation, "size": used.size}
+        entry = {"classes": self.class_names, "images": images, "loss": self.loss}
+        return {
+            KEY: json.dumps({"version": _VERSION, **entry, "probabilities": self.probabilities})
+        }
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str]) -> Usage:
+        if KEY not in metadata:
+            return cls()
+        try:
+            entry = json.loads(metadata[KEY])
+            if entry["version"] > _VERSION:
+                raise UnsupportedError(
+                    "the model was exported by a newer Shohin; upgrade to use it"
+                )
+            names, images, loss = entry["classes"], entry["images"], entry["loss"]
+            preprocessing = None
+            if images is not None:
+                numbers = parse_normalize((images["mean"], images["deviation"]))
+                size = None
+                if images["size"] is not None:
+                    height, width = map(int, images["size"])
+                    size = (height, width)
+                preprocessing = Preprocessing(numbers.mean, numbers.deviation, size)
+            names = tuple(map(str, names)) if names else None
+            return cls(names, preprocessing, loss and str(loss), bool(entry["probabilities"]))
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            OverflowError,
+            RecursionError,
+            InputError,
+        ) as error:
+            raise ModelError(f"the model's metadata entry {KEY!r} is damaged: {error}") from None

@@ -1,0 +1,95 @@
+"""A Trainer's options, checked, with the gaps filled from the model file and the defaults."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from shohin.errors import InputError
+from shohin.specs import OptimizerSettings, Shape, TrainingSettings
+from shohin.training.data.inputs import Preprocessing
+from shohin.training.schedules import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    loss: str
+    optimizer: OptimizerSettings
+    rate: float
+    schedule: Schedule
+    batch_size: int
+    train: str | list[str]
+    classes: int | None
+    batch_norm: str
+    clip_norm: float | None
+    sum_over_batch: bool
+    seed: int
+    shapes: dict[str, Shape]
+    normalize: Preprocessing | None
+    label_columns: tuple[str, ...]
+    memory: int | None
+    threads: int | None
+    state: Path | None
+    checkpoint_every: int | None
+
+    @property
+    def labelled(self) -> bool:
+        return not self.loss.startswith("output:")
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the mathematics. Checkpoints store these keys, so they never change.
+
+        A later option must be None at its default, which is how older checkpoints read.
+        """
+        optimizer = asdict(self.optimizer)
+        return {
+            "the loss": self.loss,
+            "the optimizer": optimizer.pop("kind"),
+            **{f"the optimizer's {name}": setting for name, setting in optimizer.items()},
+            "the learning rate": self.rate,
+            "the schedule": asdict(self.schedule),
+            "the batch size": self.batch_size,
+            "train": self.train,
+            "batch_norm": self.batch_norm,
+            "clip_norm": self.clip_norm,
+            "the seed": self.seed,
+        }
+
+
+def whole_number(name: str, given: Any, least: int) -> int:
+    try:
+        if not isinstance(given, bool) and operator.index(given) >= least:
+            return operator.index(given)
+    except TypeError:
+        pass
+    raise InputError(f"{name} is {given!r}; expected a whole number of at least {least}")
+
+
+def optional_whole_number(name: str, given: Any, least: int) -> int | None:
+    return None if given is None else whole_number(name, given, least)
+
+
+def optional_positive(name: str, given: Any) -> float | None:
+    if given is not None and not (isinstance(given, Real) and 0 < float(given) < math.inf):
+        raise InputError(f"{name} is {given!r}; expected a positive number")
+    return None if given is None else float(given)
+
+
+def trained_part(
+    train: str | Sequence[str] | None, own: TrainingSettings | None
+) -> str | list[str]:
+    if train is None:
+        if own is None or own.trained is None:
+            return "all"
+        # These are exact names, which must not be read as patterns.
+        return ["".join(f"[{c}]" if c in "*?[" else c for c in name) for name in own.trained]
+    if isinstance(train, str):
+        return train
+    if not isinstance(train, Sequence) or not all(isinstance(glob, str) for glob in train):
+        raise InputError(f"train is {train!r}; expected a word such as 'head', or a list of names")
+    return list(train)

@@ -1,0 +1,231 @@
+"""The Trainer: fine-tune a model file, and write it back in its own format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shohin.errors import InputError
+from shohin.specs import Array, TrainingSettings
+from shohin.training import fitting
+from shohin.training.data.inputs import Normalize, given_shapes, parse_normalize
+from shohin.training.memory import parse_size
+from shohin.training.optimizers import SGD, Adam, default_optimizer, optimizer_settings
+from shohin.training.options import (
+    Options,
+    optional_positive,
+    optional_whole_number,
+    trained_part,
+    whole_number,
+)
+from shohin.training.results import Evaluation, History
+from shohin.training.schedules import Schedule
+from shohin.training.session import Session, describe
+
+if TYPE_CHECKING:
+    from shohin.runtime.session import StepTime
+    from shohin.training.plan import Plan
+
+
+class Trainer:
+    """Fine-tunes a model, given as a path or as bytes.
+
+    `loss`, `optimizer`, `batch_size`, `train` and fit's `epochs` default to the model file's own
+    settings where it has them, and otherwise to the values below.
+
+    Args:
+        loss: "cross_entropy" (the default), "mse", "bce", or "output:NAME" where the model
+            computes its own.
+        optimizer: SGD, Adam or AdamW. The default is AdamW, at 1e-4 where whole layers below the
+            head train and at 1e-3 otherwise.
+        batch_size: Samples in a step; 8 by default.
+        train: "all" (the default), "head", "last:N", "bias", "lora:RANK", or a list of name globs.
+        classes: Replace the classifier with a new one of this size.
+        memory: A cap on the process's peak resident memory, such as "128MiB", or in bytes.
+        state: A folder for checkpoints. An interrupted `fit` resumes from it.
+        shapes: Shapes by input name, for free dimensions. Otherwise the data decides them.
+        threads: How many to compute on; by default, one for each processor.
+        seed: Decides shuffling, dropout and new weights.
+        batch_norm: "frozen" keeps the stored statistics, and "train" updates them.
+        clip_norm: Scale gradients down so that their joint norm is at most this.
+        schedule: "constant", or "step", "exponential", "linear" or "cosine" with an optional
+            ":STEPS:FACTOR": the rate falls to FACTOR of itself over STEPS steps.
+        warmup: Steps over which the rate first rises to its full value.
+        normalize: For images: "none", "imagenet", "symmetric", "bytes" or (mean, deviation).
+            The default is what the model's metadata records, or else "none", which is 0..1.
+        label_column: For tables: the label's heading or its number from 1, or a list of them.
+        checkpoint_every: Steps between checkpoints, in place of every five minutes. There is
+            always one after each epoch.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        loss: str | None = None,
+        optimizer: SGD | Adam | None = None,
+        batch_size: int | None = None,
+        train: str | Sequence[str] | None = None,
+        classes: int | None = None,
+        memory: str | int | None = None,
+        state: str | os.PathLike[str] | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        threads: int | None = None,
+        seed: int = 0,
+        *,
+        batch_norm: str = "frozen",
+        clip_norm: float | None = None,
+        schedule: str = "constant",
+        warmup: int = 0,
+        normalize: Normalize | None = None,
+        label_column: str | int | Sequence[str | int] | None = None,
+        checkpoint_every: int | None = None,
+    ) -> None:
+        # Absolute, because the learner opens it later, perhaps from another working folder.
+        source = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
+        description = describe(model, budgeted=memory is not None)
+        own = description.training or TrainingSettings()
+        part = trained_part(train, own)
+        if optimizer is None:
+            optimizer = default_optimizer(own, part, description.parameters)
+        if checkpoint_every is not None and state is None:
+            raise InputError("checkpoint_every needs a state folder to write to")
+        if isinstance(label_column, str | int):
+            label_column = [label_column]
+        if batch_size is None:
+            batch_size = own.batch_size or 8
+        options = Options(
+            loss=(own.loss or "cross_entropy") if loss is None else loss,
+            optimizer=optimizer_settings(optimizer),
+            rate=float(optimizer.lr),
+            schedule=Schedule.parse(schedule, whole_number("warmup", warmup, 0)),
+            batch_size=whole_number("batch_size", batch_size, 1),
+            train=part,
+            classes=optional_whole_number("classes", classes, 1),
+            batch_norm=batch_norm,
+            clip_norm=optional_positive("clip_norm", clip_norm),
+            sum_over_batch=own.sum_over_batch and loss in (None, own.loss),
+            seed=whole_number("seed", seed, 0),
+            shapes=given_shapes(description.inputs, shapes),
+            normalize=None if normalize is None else parse_normalize(normalize),
+            label_columns=tuple(map(str, label_column or ())),
+            memory=None if memory is None else parse_size(memory),
+            threads=threads,
+            state=None if state is None else Path(state).absolute(),
+            checkpoint_every=optional_whole_number("checkpoint_every", checkpoint_every, 1),
+        )
+        self._open_session: Session | None = Session(source, description, options)
+        self._default_epochs = own.epochs or 3
+        self._steps = 0  # Taken by `step`.
+        self._epochs = 0  # Taken by `fit`.
+        self._edited = False  # Whether the weights have changed outside `fit` since it last ran.
+        self._starting_weights: str | None = None
+
+    @property
+    def _session(self) -> Session:
+        if self._open_session is None:
+            raise InputError("the trainer is closed")
+        return self._open_session
+
+    def step(self, x: Any, y: Any = None) -> float:
+        """Update the weights once, and return the loss before the update.
+
+        `x` is as for `Model.run`, with up to `batch_size` samples.
+        """
+        session = self._session
+        rate = session.options.rate * session.options.schedule.scale(self._steps, None)
+        learner, inputs, labels = session.batch(x, y)
+        loss = learner.step(inputs, labels, rate).loss
+        session.note_step(inputs)
+        self._steps += 1
+        self._edited = True
+        return loss
+
+    def gradients(self, x: Any, y: Any = None) -> dict[str, Array]:
+        """The loss's gradients, with the file's names and layouts. Nothing is updated."""
+        learner, inputs, labels = self._session.batch(x, y)
+        return learner.gradients(inputs, labels)
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of the trained weights, with the file's names and layouts."""
+        return self._session.learner.weights()
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        """Put back some or all of what `weights` gave."""
+        self._session.learner.set_weights(weights)
+        self._session.changed = self._edited = True
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int | None = None,
+        validation: Any = None,
+        *,
+        callback: Callable[[dict[str, Any]], object] | None = None,
+    ) -> History:
+        """Train for `epochs` passes (3 by default) over (x, y), a path or an indexable data set.
+
+        `validation` is more such data, or a fraction to hold out; 0 ignores a val folder. With
+        validation, the trainer ends with the best epoch's weights. With a state folder, `epochs`
+        counts those that it already holds, and Ctrl-C or SIGTERM takes effect after a save.
+        `callback` is given a dict for each event, such as a step or an epoch.
+        """
+        session = self._session
+        epochs = whole_number("epochs", self._default_epochs if epochs is None else epochs, 1)
+        resumable = session.options.state is not None
+        if resumable and self._edited:
+            self._starting_weights = session.weights_checksum()
+        self._edited = False
+        turn = 0 if resumable else self._epochs
+        request = fitting.Request(data, validation, epochs, turn, self._starting_weights, callback)
+        history = fitting.fit(session, request)
+        self._epochs += len(history.epochs)
+        return history
+
+    def evaluate(self, data: Any) -> Evaluation:
+        """The loss and accuracy on data of any kind that `fit` takes."""
+        result = self._session.evaluate(self._session.evaluation_data(data))
+        assert result is not None
+        return result
+
+    @property
+    def plan(self) -> Plan:
+        """Where the memory goes, and what fitting the budget costs. Print it."""
+        return self._session.planned().plan
+
+    def plan_for(self, data: Any = None, validation: Any = None) -> Plan:
+        """The plan that `fit` would follow, with room for reading this data.
+
+        Without data, it leaves room for image files if the model takes images.
+        """
+        session = self._session
+        if data is None:
+            return session.planned(any(f.channel_axis is not None for f in session.feeds)).plan
+        training, _ = session.training_data(data, validation, None)
+        return session.ready(training.shapes, training.pictures).plan
+
+    def profile(self, repeats: int = 3) -> list[StepTime]:
+        """Each kernel's median time in a training step, in running order. Nothing is updated."""
+        return self._session.planned().profile(whole_number("repeats", repeats, 1))
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """By class number, once the data or the model's metadata has named them."""
+        return self._session.class_names
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the model in its own format with the new weights, atomically."""
+        self._session.export(Path(path))
+
+    def close(self) -> None:
+        """Free the trainer's memory now. Leaving a `with` block does the same."""
+        if self._open_session is not None:
+            self._open_session.learner.close()
+        self._open_session = None
+
+    def __enter__(self) -> Trainer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
