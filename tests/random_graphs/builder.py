@@ -8,10 +8,11 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.graph import ops
-from shohin.graph.core import Graph, ShapeError
+from shohin.graph.core import Graph, ShapeError, apply
 from shohin.graph.dtypes import BOOL, FLOAT32, INT64, is_float, is_narrow
 from shohin.graph.elementwise import FUNCTIONS
 from shohin.graph.gradient import pull_back
+from shohin.graph.movement import Barrier
 
 # Around the widths of vectors and register tiles.
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 24, 31, 33, 64, 67, 130]
@@ -157,6 +158,9 @@ class Builder:
     def step_iota(self):
         x = self.number()
         return x + ops.cast(ops.iota([self.choose([1, each]) for each in x.shape]) & 7, x.dtype)
+
+    def step_barrier(self):
+        return apply(Barrier(), self.pick())
 
     def step_reshape(self):
         x = self.pick()
@@ -357,7 +361,7 @@ class Builder:
         cotangents = [self.fresh(each.shape, each.dtype) for each in outputs]
         try:
             return dict(zip(sources, pull_back(outputs, cotangents, sources), strict=True))
-        except UnsupportedError:  # A while loop has no gradient.
+        except UnsupportedError:  # While and Barrier have no gradient.
             return {}
 
 
