@@ -1,0 +1,196 @@
+"""`shohin compile`, and `shohin collect`, which reads back what such an export has trained."""
+
+from __future__ import annotations
+
+import json
+import platform
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from shohin.cli import options
+from shohin.cli.fit import fit
+from shohin.cli.terminal import check_writable, mebibytes, say, say_json
+from shohin.errors import InputError
+from shohin.specs import Shape
+
+if TYPE_CHECKING:
+    from shohin.deploy.layout import Layout
+
+# Fit's options that decide what one step computes. Data, epochs and the schedule are the caller's.
+_STEP_OPTIONS = {"batch_size", "classes", "loss", "batch_norm", "seed"}
+_STEP_OPTIONS |= {"optimizer", "lr", "momentum", "weight_decay", "clip_norm"}
+
+
+def _constant(text: str) -> tuple[str, Any]:
+    from shohin.training.data.arrayfiles import open_array
+
+    name, _, value = text.rpartition("=")
+    if name and value.endswith(".npy"):
+        return name, open_array(Path(value)).whole()
+    try:
+        if name:
+            return name, json.loads(value)
+    except ValueError:
+        pass
+    raise click.BadParameter(
+        f"{text!r} is not of the form sr=16000, size=[4,4] or mask=mask.npy",
+        param_hint="--constant",
+    )
+
+
+@click.command("compile", short_help="Export a model, or its training step, for a C program.")
+@options.model_argument
+@click.option("-o", "--output", type=options.PATH, required=True, metavar="DIR", help="The folder.")
+@click.option(
+    "--target",
+    type=click.Choice(["aarch64-linux", "x86_64-linux"]),
+    help="[default: this machine's]",
+)
+@click.option(
+    "--cpu",
+    metavar="NAME",
+    help="Such as cortex-a53 or x86-64-v3.  [default: one that every processor of the target runs]",
+)
+@click.option("--name", default="model", help="Starts the symbols and names the files.")
+@options.shape_option
+@click.option(
+    "--constant",
+    "constants",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Build an input in: a number, a JSON list or a .npy file.",
+)
+@click.option(
+    "--threads",
+    type=options.COUNT,
+    default=1,
+    metavar="N",
+    help="The most that the program may use.  [default: 1]",
+)
+@options.json_option
+@click.option(
+    "--train",
+    metavar="WHAT",
+    help="Add a training step for all, head, last:N, bias, lora:RANK, or name globs with commas.",
+)
+@click.option(
+    "--memory", metavar="SIZE", help="Cap a training export's arena, weights and code together."
+)
+def compile_model(
+    model: Path,
+    output: Path,
+    target: str | None,
+    cpu: str | None,
+    name: str,
+    shapes: list[tuple[str | None, Shape]],
+    constants: list[str],
+    threads: int,
+    as_json: bool,
+    train: str | None,
+    **settings: Any,
+) -> None:
+    """Write MODEL as model.o, model.h, model.weights and example.c, which need no Python.
+
+    The options after --train describe the training step, as they do for fit.
+    """
+    from shohin.codegen.cpus import named_target
+    from shohin.compiler.identity import ModelHandle
+    from shohin.deploy.files import check_name, write_export
+    from shohin.deploy.inference import deploy_inference
+    from shohin.deploy.layout import Layout
+    from shohin.deploy.training import deploy_training
+    from shohin.formats.detect import read_model
+    from shohin.formats.source import ModelFile
+    from shohin.kernels.contract import Machine
+    from shohin.runtime.pool import thread_count
+
+    origin = click.get_current_context().get_parameter_source
+    if train is None and (given := [n for n in settings if origin(n) != ParameterSource.DEFAULT]):
+        raise click.UsageError(f"--{given[0].replace('_', '-')} needs --train")
+    if train is not None and constants:
+        raise click.UsageError("--constant cannot be used with --train")
+    check_name(name)
+    if output.exists() and not output.is_dir():
+        raise InputError(f"cannot write into {output}: it is not a folder")
+    system = target or f"{platform.machine()}-linux"
+    machine = Machine(named_target(system, cpu), thread_count(threads))
+    handle = ModelHandle(model)
+    source = read_model(ModelFile(handle.contents, handle.path))
+    if train is None:
+        fixed = dict(map(_constant, constants))
+        free = [spec for spec in source.inputs if spec.name not in fixed]
+        layout = Layout(
+            deploy_inference(source, machine, options.named_shapes(shapes, free), fixed)
+        )
+    else:
+        with options.make_trainer(model, train=train, shapes=shapes, **settings) as trainer:
+            session = trainer._session
+            layout = deploy_training(source, machine, session.options, session.description.digest())
+    _report(layout, write_export(layout, output, name), as_json)
+    if cpu is None and machine.target.is_x86 and not as_json:
+        say("This runs on any x86-64 processor. For most since 2015, --cpu x86-64-v3 is faster.")
+
+
+compile_model.params += [each for each in fit.params if each.name in _STEP_OPTIONS]
+
+
+def _size(count: int) -> str:
+    return mebibytes(count) if count >= 1 << 20 else f"{count / 1024:.1f} KiB"
+
+
+def _report(layout: Layout, files: list[Path], as_json: bool) -> None:
+    sizes = {"arena": layout.arena_bytes, "weights": layout.weights_bytes, "code": len(layout.code)}
+    if as_json:
+        counts = {f"{part}_bytes": size for part, size in sizes.items()}
+        say_json({"files": list(map(str, files)), **counts, "total_bytes": layout.total_bytes})
+        return
+    say(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")
+    run = layout.deployment.run
+    for kind, specs, ports in (
+        ("Input", run.inputs, run.program.inputs),
+        ("Output", run.outputs, run.program.outputs),
+    ):
+        for spec, port in zip(specs, ports, strict=True):
+            say(f"{kind} {spec.name}: {port.dtype} {list(port.shape)}")
+    parts = ", ".join(f"{part} {_size(size)}" for part, size in sizes.items())
+    say(f"It takes {_size(layout.total_bytes)}: {parts}")
+
+
+@click.command(short_help="Write the model that a compiled training step has trained.")
+@options.model_argument
+@click.argument("state", type=options.PATH)
+@click.option("-o", "--output", type=options.PATH, required=True, help="The model to write.")
+@click.option(
+    "--data",
+    type=options.PATH,
+    help="Examples as for fit. A quantised model is calibrated on them, and needs them.",
+)
+@click.option("--labels", type=options.PATH, metavar="FILE", help="For a .npy or IDX file of data.")
+@options.normalize_option
+def collect(
+    model: Path,
+    state: Path,
+    output: Path,
+    data: Path | None,
+    labels: Path | None,
+    normalize: str | None,
+) -> None:
+    """Put the weights from STATE, which a device saved, into MODEL, the file that was compiled."""
+    from shohin.deploy.collecting import trainer_from
+
+    check_writable(output)
+    if labels is not None and data is None:
+        raise click.UsageError("--labels needs --data")
+    with trainer_from(model, state, normalize) as trainer:
+        session = trainer._session
+        if data is not None:
+            examples = session.evaluation_data(data if labels is None else (data, labels))
+            session.ready(examples.shapes, examples.pictures)
+            session.note_training(examples)
+        elif session.planned().needs_calibration:
+            raise InputError(f"{model} is quantised, so it needs --data to be calibrated on")
+        trainer.export(output)
+    say(f"Wrote {output}")
