@@ -7,9 +7,10 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import shohin
 from shohin.formats.onnx import read
 from shohin.formats.source import ModelFile
-from tests.support import assert_close, source_meaning
+from tests.support import assert_close
 
 onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(4)
@@ -93,7 +94,7 @@ def reference(model, inputs):
 
 
 def run(model, inputs):
-    return source_meaning(source_of(model), *inputs)
+    return list(shohin.load(serialised(model), threads=1).run(list(inputs)).values())
 
 
 def assert_agrees(model, inputs, tolerance=1e-5):

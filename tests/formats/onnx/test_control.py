@@ -6,6 +6,7 @@ import pytest
 from shohin.graph import ops
 from shohin.graph.control import If, Scan, While
 from shohin.graph.core import ancestors
+from shohin.graph.staging import answering
 from tests.formats.onnx.building import assert_agrees, floats, parse, source_of
 
 BRANCH = """g (float[3] x) => (float[?] y) {
@@ -124,3 +125,21 @@ def test_fixed_shapes_need_no_decision_while_lowering(text, primitive):
     source = source_of(parse(text))
     outputs = source.lower([ops.argument(x.shape, x.dtype) for x in source.inputs], {}).outputs
     assert any(isinstance(node.operation, primitive) for node in ancestors(outputs))
+
+
+def test_one_mask_is_one_question():
+    model = parse(
+        """g (float[6] x) => (int64[1,?] above, int64[1,?] others, float[?] values) {
+            zero = Constant <value_float = 0.0> ()
+            mask = Greater(x, zero)
+            inverse = Not(mask)
+            above = NonZero(mask)
+            others = NonZero(inverse)
+            values = Compress(x, mask)
+        }"""
+    )
+    with answering([np.array(2)]):
+        outputs = source_of(model).lower([ops.argument([6], np.float32)], {}).outputs
+    assert [each.shape for each in outputs] == [(1, 2), (1, 4), (2,)]
+    for x in (floats(6), np.ones(6, np.float32), np.zeros(6, np.float32)):
+        assert_agrees(model, [x])

@@ -11,7 +11,8 @@ from onnx import helper, numpy_helper
 
 from shohin.errors import InputError, ModelError
 from shohin.formats.files import map_file
-from shohin.formats.onnx import read, recognises
+from shohin.formats.onnx import document, read, recognises
+from shohin.formats.writing import write_model
 from tests.formats.onnx.building import (
     assert_agrees,
     floats,
@@ -193,6 +194,16 @@ def test_external_data_is_read_and_exported(external):
     assert source.companions == [path.with_name("net.data")]
     exported = written(source.with_tensors({"bias": source.parameters["bias"] + 1}))
     assert_close(reference(exported, [IMAGE])[0], expected + 1)
+
+
+def test_a_model_too_large_for_one_file_gets_external_data(external, monkeypatch, tmp_path):
+    path, expected = external
+    monkeypatch.setattr(document, "_LARGEST_MESSAGE", 4000)
+    write_model(read(map_file(path)), tmp_path / "tuned.onnx", {})
+    assert (
+        (tmp_path / "tuned.onnx").stat().st_size < 4000 < (tmp_path / "tuned.data").stat().st_size
+    )
+    assert_close(reference(str(tmp_path / "tuned.onnx"), [IMAGE])[0], expected)
 
 
 def test_external_data_must_be_whole_and_inside_the_folder(external):

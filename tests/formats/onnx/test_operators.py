@@ -239,7 +239,7 @@ def test_fourier_transforms_match_numpy(length):
     ],
 )
 def test_an_index_out_of_range_names_the_node(model, inputs):
-    with pytest.raises(InputError, match="out of range"):
+    with pytest.raises(InputError, match=r"'only'.*out of range"):
         run(model, inputs)
 
 

@@ -98,12 +98,32 @@ class Document:
         tensor.dims[:] = array.shape
         self._hold(tensor, array.astype(tensors.element_type(tensor.data_type), copy=False))
 
+    def fits_one_file(self) -> bool:
+        return wire.length(self._pieces()) <= _LARGEST_MESSAGE
+
+    def move_tensors_out(self, stream: BinaryIO, location: str) -> None:
+        """Write the large tensors as external data, and make the model refer to them there."""
+        end = 0
+        for tensor in self._tensors():
+            raw = tensor.raw_data
+            if raw.startswith(_TICKET) and (contents := self._redeem(raw)).nbytes > _LARGE:
+                gap = -end % mmap.PAGESIZE  # So that a reader can map each tensor.
+                self._stream([bytes(gap), contents], stream)
+                entries = {"location": location, "offset": end + gap, "length": contents.nbytes}
+                end += gap + contents.nbytes
+                tensor.ClearField("raw_data")
+                tensor.data_location = TensorProto.EXTERNAL
+                for key, value in entries.items():
+                    tensor.external_data.add(key=key, value=str(value))
+
     def write(self, stream: BinaryIO) -> None:
-        """Write one file, which also holds the tensors that were read from external data."""
+        self._stream(self._pieces(), stream)
+
+    def _pieces(self) -> list[wire.Piece]:
         skeleton = memoryview(self.proto.SerializeToString())
-        pieces = wire.map_tensors(skeleton, lambda part: _TICKET in bytes(part), self._put_contents)
-        if wire.length(pieces) > _LARGEST_MESSAGE:
-            raise UnsupportedError("an ONNX model of more than 2 GiB cannot be written")
+        return wire.map_tensors(skeleton, lambda part: _TICKET in bytes(part), self._put_contents)
+
+    def _stream(self, pieces: Iterable[wire.Piece], stream: BinaryIO) -> None:
         for piece in pieces:
             if not isinstance(piece, np.ndarray):
                 stream.write(piece)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from onnx import ValueInfoProto
 
@@ -17,6 +19,8 @@ from shohin.graph import ops
 from shohin.graph.core import Value
 from shohin.graph.staging import ValueNeeded
 from shohin.specs import Array, DType, TensorSpec
+
+_DATA_SUFFIX = ".data"
 
 
 def _spec(info: ValueInfoProto, side: str, otherwise: DType | None = None) -> TensorSpec:
@@ -47,6 +51,7 @@ class OnnxModel(Source):
     def __init__(self, document: Document) -> None:
         editing.untie_settings(document)
         self._document = document
+        self._destination: Path | None = None
         proto, parser = document.proto, Parser(document)
         self._body = body = parser.model()
         self.format = f"ONNX, opset {default_opset(proto.opset_import)}"
@@ -106,10 +111,20 @@ class OnnxModel(Source):
             editing.follow_shapes(document, body, reshaped)
         return OnnxModel(document)
 
+    def destined_for(self, path: Path) -> OnnxModel:
+        model = copy.copy(self)
+        model._destination = path
+        return model
+
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         document = self._document.copy()
         entries = document.proto.metadata_props
         existing = {entry.key: entry for entry in entries}
         for key, value in metadata.items():
             (existing[key] if key in existing else entries.add(key=key)).value = value
+        if not document.fits_one_file():
+            if self._destination is None:
+                raise UnsupportedError("an ONNX model of over 2 GiB must be exported to a path")
+            name = self._destination.with_suffix(_DATA_SUFFIX).name
+            document.move_tensors_out(open_file(_DATA_SUFFIX), name)
         document.write(open_file(""))
