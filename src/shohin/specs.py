@@ -76,7 +76,7 @@ class TrainingSettings:
     schedule_steps: tuple[int, ...] = ()
     schedule_factors: tuple[float, ...] = ()
 
-    # By parameter. Clipping comes first, and uses the joint norm of all gradients that have a limit.
+    # By parameter. Clipping comes first, by the joint norm of the gradients that have a limit.
     clip_norms: Mapping[str, float] = field(default_factory=dict)
     decays: Mapping[str, float] = field(default_factory=dict)  # Times w, added to the gradient.
     penalties: Mapping[str, float] = field(default_factory=dict)  # Times |w|, reported as loss.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from shohin.errors import ModelError
-from shohin.formats import onnx, openvino, tflite
+from shohin.formats import nntrainer, onnx, openvino, tflite
 from shohin.formats.source import ModelFile, Source
 
-_EXPECTED = "expected an ONNX, TFLite, Circle, nnpackage or OpenVINO IR model"
+_EXPECTED = "expected an ONNX, TFLite, Circle, nnpackage, OpenVINO IR or NNTrainer INI model"
 _FROM_PYTORCH = "a PyTorch file; convert it with torch.onnx.export"
 _FROM_KERAS = 'a Keras file; convert it with model.export(path, format="onnx") or to TFLite'
 
@@ -39,10 +39,14 @@ def read_model(file: ModelFile) -> Source:
         return tflite.read_package(file.path)
     if kind := _other_kind(file.contents):
         raise ModelError(f"{file.name} is {kind}: {_EXPECTED}")
+    if tflite.recognises(file.contents):
+        return tflite.read(file)
+    if openvino.recognises(file.contents):
+        return openvino.read(file)
+    if nntrainer.recognises(file.contents):
+        return nntrainer.read(file, read_model)
     # ONNX has no signature of its own, so it comes last.
-    for reader in (tflite, openvino, onnx):
-        if reader.recognises(file.contents):
-            source: Source = reader.read(file)
-            return source
+    if onnx.recognises(file.contents):
+        return onnx.read(file)
     start = bytes(file.contents[:16])
     raise ModelError(f"{file.name} is not a model: {_EXPECTED}, found a file that starts {start!r}")

@@ -1,0 +1,33 @@
+"""NNTrainer: an INI file of layers and training settings, with its weights in a .bin."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shohin.formats.source import ModelFile, Source
+
+_HEAD = 2**16
+_BINARY = re.compile(r"[\0-\x08]")
+_HEADING = re.compile(r"(^|\r)[^\S\r\n]*\[[^\]\r\n]{1,200}\][^\S\r\n]*([#;\r]|$)", re.MULTILINE)
+
+
+def decoded(contents: memoryview) -> str:
+    """Older encodings differ from UTF-8 in comments at most, since names and values are ASCII."""
+    return str(contents, json.detect_encoding(bytes(contents[:4])), "replace")
+
+
+def recognises(contents: memoryview) -> bool:
+    """Whether this is text with a [section] heading and keys."""
+    head = decoded(contents[:_HEAD])
+    return "=" in head and not _BINARY.search(head[:256]) and _HEADING.search(head) is not None
+
+
+def read(file: ModelFile, load: Callable[[ModelFile], Source]) -> Source:
+    """`load` reads a backbone that is not an INI file."""
+    from shohin.formats.nntrainer.source import read_model
+
+    return read_model(file, load)

@@ -1,0 +1,148 @@
+"""An NNTrainer model as a Source."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shohin.errors import InputError
+from shohin.formats.files import map_file
+from shohin.formats.nntrainer import writing
+from shohin.formats.nntrainer.backbones import Backbones
+from shohin.formats.nntrainer.document import parse
+from shohin.formats.nntrainer.network import Network
+from shohin.formats.nntrainer.settings import training_settings
+from shohin.formats.nntrainer.weights import Contents, Weight, read_weights
+from shohin.formats.source import Lowered, ModelFile, Opener, Source, lowering
+from shohin.graph import ops
+from shohin.graph.core import Value
+from shohin.graph.dtypes import FLOAT32
+from shohin.specs import Array, Shape, TensorSpec, TrainingSettings
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Network
+    settings: TrainingSettings
+    preamble: Sequence[str]
+    companions: Sequence[Path]
+    arrays: Mapping[str, Array]  # The weights that do not come from their initialisers.
+    seed: int = 0
+    resized: bool = False  # Whether the weights no longer fit the original INI file.
+    destination: Path = Path("model.ini")
+
+
+def read_model(file: ModelFile, load: Callable[[ModelFile], Source]) -> IniSource:
+    with lowering(file.name):
+        preamble, sections = parse(file.contents)
+        backbones = Backbones(load)
+        network = Network(backbones.resolve(file, sections), backbones.opaque)
+        settings = training_settings(network, backbones.warnings)
+        keys, companions = network.reserved["model"], list(backbones.files)
+        arrays: dict[str, Array] = {}
+        if (saved := keys.optional("save_path")) and file.path is not None:
+            if "\0" in saved:
+                raise keys.wrong("save_path", "a file's name")
+            # Even an absent file is watched, so that its appearance ends the cached programs.
+            companions.append(file.path.absolute().parent / saved)
+            if os.path.lexists(companions[-1]):
+                weights = list(network.weights.values())
+                arrays, mid_run = read_weights(map_file(file.neighbour(saved)), weights)
+                if mid_run and not settings.restarts:
+                    refusal = (
+                        f"{keys.place('continue_train')}: the optimizer's state in {saved} cannot "
+                        "be taken up; remove continue_train to go on from the weights alone"
+                    )
+                    settings = replace(settings, refusals=(*settings.refusals, refusal))
+        settings = replace(settings, untrained=bool(network.weights) and not arrays)
+        return IniSource(Model(network, settings, preamble, companions, arrays))
+
+
+def _spec(name: str, title: str, sample: Shape) -> TensorSpec:
+    """Names are in lower case, as in NNTrainer; the file's own spelling is an alias."""
+    spelt = title + name[len(title) :]
+    return TensorSpec(name, ("batch", *sample), FLOAT32, aliases=(spelt,) * (spelt != name))
+
+
+class IniSource(Source):
+    def __init__(self, model: Model) -> None:
+        network, self._model = model.network, model
+        self.format = "NNTrainer INI" + (", untrained" if model.settings.untrained else "")
+        self.inputs = [
+            _spec(name, network.nodes[name].keys.title, shape)
+            for name, shape in network.inputs.items()
+        ]
+        self.outputs = [
+            _spec(each.name, each.node.keys.title, each.value.shape[1:]) for each in network.outputs
+        ]
+        self.operators = Counter(node.kind for node in network.nodes.values())
+        weights = network.weights.values()
+        self.parameters, self.statistics = (
+            Contents(
+                [each for each in weights if each.is_statistic == kind], model.arrays, model.seed
+            )
+            for kind in (False, True)
+        )
+        self.metadata = writing.read_metadata(model.preamble)
+        self.training = model.settings
+        self.companions = model.companions
+
+    def _array(self, weight: Weight) -> Array:
+        return (self.statistics if weight.is_statistic else self.parameters)[weight.name]
+
+    def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
+        def supply(weight: Weight) -> Value:
+            return tensors.get(weight.name) or ops.constant(self._array(weight))
+
+        return Lowered([output.value for output in self._model.network.build(inputs, supply)])
+
+    def initialized(self, seed: int, from_scratch: bool) -> IniSource:
+        """Frozen layers keep their saved weights even from scratch: nothing would train them."""
+        model, arrays = self._model, self._model.arrays
+        if from_scratch:
+            arrays = {n: a for n, a in arrays.items() if not model.network.weights[n].trained}
+        elif seed == model.seed:
+            return self
+        return IniSource(replace(model, seed=seed, arrays=arrays))
+
+    def with_tensors(self, tensors: Mapping[str, Array]) -> IniSource:
+        model, network = self._model, self._model.network
+        changed = {}
+        for name, array in tensors.items():
+            node = network.nodes[name.partition(":")[0]]
+            if array.shape != network.weights[name].shape and node.type.size_key:
+                size = array.shape[0 if node.type.size_key == "filters" else -1]
+                changed[node.keys.name] = node.keys.with_value(node.type.size_key, str(size))
+        if changed:
+            sections = [changed.get(each.name, each) for each in network.sections]
+            network = Network(sections, network.opaque)
+        for name, array in tensors.items():
+            if array.shape != (expected := network.weights[name].shape):
+                raise InputError(f"{name!r} is {list(array.shape)}, expected {list(expected)}")
+        kept = {n: a for n, a in model.arrays.items() if a.shape == network.weights[n].shape}
+        resized = model.resized or bool(changed)
+        return IniSource(
+            replace(model, network=network, arrays={**kept, **tensors}, resized=resized)
+        )
+
+    def destined_for(self, path: Path) -> IniSource:
+        return IniSource(replace(self._model, destination=path))
+
+    def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
+        """A .bin, or a file that the INI saves to, gets the weights alone."""
+        model, path = self._model, self._model.destination
+        arrays = map(self._array, model.network.weights.values())
+        saves = [Path(each).name for each in model.settings.save_paths]
+        if path.suffix.lower() != ".bin" and path.name not in saves:
+            merged = {**self.metadata, **metadata}
+            writing.write_model(model.network, arrays, model.preamble, merged, path, open_file)
+        elif model.resized:
+            raise InputError(
+                f"the classifier has a new size, so the weights no longer fit the INI file: "
+                f"export to {path.with_suffix('.ini').name}, which writes both"
+            )
+        else:
+            writing.write_weights(open_file(""), arrays)
