@@ -1,5 +1,7 @@
 """Compiling and running a bare graph, for the tests of kernels, rewrites and the planner."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shohin.codegen.target import host_target
@@ -18,8 +20,22 @@ def graph_of(function, *arrays):
     return Graph(inputs, tuple(function(*inputs)))
 
 
-def build(graph, threads=1, target=None, **options):
-    """The graph's executable and its session."""
+def _spread_out(arena, flush_end):
+    """Each buffer on pages of its own, touching an unused page at its start or at its end."""
+    offsets, gaps, size = {}, [0], memory.PAGE
+    for home in arena.offsets:
+        pages = -(-home.bytes // memory.PAGE) * memory.PAGE
+        offsets[home] = size + (pages - home.bytes) * flush_end
+        gaps.append(size + pages)
+        size += pages + memory.PAGE
+    return replace(arena, offsets=offsets, size=size), gaps
+
+
+def build(graph, threads=1, target=None, guard=None, **options):
+    """The graph's executable and its session, with the arena full of NaN.
+
+    With `guard` as "before" or "after", a stray byte on that side of any buffer ends the process.
+    """
     weights = {}
 
     def save(contents):
@@ -28,8 +44,13 @@ def build(graph, threads=1, target=None, **options):
         return name
 
     planned = plan_graph(graph, Machine(target or host_target(), threads), **options)
+    arena, gaps = _spread_out(planned.arena, guard == "after") if guard else (planned.arena, [])
     session = Session(threads)
-    return Executable(assemble(planned, save), weights, session), session
+    executable = Executable(assemble(replace(planned, arena=arena), save), weights, session)
+    np.asarray(session.arena)[:] = 0xFF
+    for gap in gaps:
+        assert memory.libc.mprotect(session.arena.address + gap, memory.PAGE, 0) == 0
+    return executable, session
 
 
 def execute(graph, arrays, variables=None, **options):
@@ -37,7 +58,6 @@ def execute(graph, arrays, variables=None, **options):
     executable, session = build(graph, **options)
     for name, array in (variables or {}).items():
         session.variable(name, array.nbytes).array(array.shape, array.dtype)[...] = array
-    np.asarray(session.arena)[:] = 0xFF  # NaN, so that reading what was never written shows.
     for port, array in zip(executable.inputs, arrays, strict=True):
         port[...] = array
     executable.run()

@@ -35,6 +35,12 @@ class Model:
         self._calls = 0
         self._key: Array | None = None
         self.reset_state()
+        if self._description.training and self._description.training.untrained:
+            import logging
+
+            logging.getLogger("shohin").warning(
+                "the model has no saved weights, so it runs with its initialisers' values"
+            )
 
     @property
     def inputs(self) -> list[TensorSpec]:

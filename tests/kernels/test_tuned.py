@@ -23,7 +23,9 @@ def targets():
 def case(seed):
     random = np.random.default_rng(seed)
     options = {"target": targets()[seed % 4], "threads": 1 + seed // 4 % 3}
-    return random, options
+    return random, options | {
+        "guard": ["after", "before", "after", None, "after"][seed * 7 // 3 % 5]
+    }
 
 
 def normal(random, *shapes, dtype=np.float32):

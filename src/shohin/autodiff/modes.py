@@ -26,9 +26,8 @@ def _with_batch_statistics(
     mean = ops.reduce_mean(x, others, keep=True)
     variance = ops.reduce_mean((x - mean) * (x - mean), others, keep=True)
     count = x.size // mean.size
-    for operand, seen in zip(
-        inputs[3:], (mean, variance * (count / max(count - 1, 1))), strict=True
-    ):
+    correction = count / max(count - 1, 1) if norm.unbiased else 1
+    for operand, seen in zip(inputs[3:], (mean, variance * correction), strict=True):
         if (stored := _stored(operand)) is not None:
             assert isinstance(stored.operation, Variable)
             latest = ops.cast(ops.reshape(seen, stored.shape), stored.dtype)

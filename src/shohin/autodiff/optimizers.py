@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from functools import reduce
 
 from shohin.graph import ops
-from shohin.graph.core import Value, origin
+from shohin.graph.core import Value, apply, origin
 from shohin.graph.dtypes import FLOAT32, FLOAT64, INT64
+from shohin.graph.movement import Barrier
 from shohin.runtime.abi import FIRST_MOMENTS, SECOND_MOMENTS, STEPS, WEIGHTS
 from shohin.specs import OptimizerSettings
 
@@ -53,7 +54,9 @@ def updates(
             def scalar(value: Value | float) -> Value | float:
                 return ops.cast(value, weight.dtype) if isinstance(value, Value) else value  # noqa: B023
 
-            gradient = gradients[name] if scale is None else gradients[name] * scalar(scale)
+            # Or the new moments would be computed early, and wait in memory for the norm.
+            gradient = apply(Barrier(), gradients[name])
+            gradient = gradient if scale is None else gradient * scalar(scale)
             if settings.weight_decay and settings.kind != "adamw":
                 gradient = gradient + weight * settings.weight_decay
             old = {

@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shohin.autodiff import losses, modes, optimizers
+from shohin.autodiff import losses, modes, optimizers, regularization
 from shohin.errors import UnsupportedError
 from shohin.graph import ops
 from shohin.graph.control import Scan
@@ -21,7 +21,7 @@ from shohin.graph.gradient import dependents, pull_back
 from shohin.graph.random import derive_key
 from shohin.rewrites.recomputation import recomputed
 from shohin.runtime.abi import STEPS
-from shohin.specs import OptimizerSettings
+from shohin.specs import OptimizerSettings, TrainingSettings
 
 _TOTALS = "gradient totals"
 
@@ -34,6 +34,7 @@ class Objective:
     seed: int
     optimizer: OptimizerSettings
     clip_norm: float | None
+    own: TrainingSettings  # The model file's.
 
     @property
     def has_labels(self) -> bool:
@@ -94,6 +95,8 @@ def step_graph(
             if objective.has_labels:
                 each = losses.sample_losses(objective.loss, result, items[-2], objective.class_axis)
             loss = ops.reduce_sum(each * ops.cast(items[-1], each.dtype))
+            if objective.loss == objective.own.loss and objective.own.loss_factor != 1:
+                loss = loss * objective.own.loss_factor
             results = [losses.scores_of(objective.loss, result), ops.cast(loss, FLOAT32)]
         if sources:
             turn = next_serial()
@@ -115,10 +118,12 @@ def step_graph(
         loss, *gradients, scores = ops.scan(
             accumulate, zeros, [ops.iota([parts]), *arguments], parts
         )
+    loss = regularization.with_penalties(loss, weights, objective.own)
+    by_name = dict(zip(weights, gradients, strict=False))
+    by_name = regularization.regularized(by_name, weights, objective.own)
     if purpose != "step":
-        return Graph(tuple(arguments), (loss, scores, *gradients))
+        return Graph(tuple(arguments), (loss, scores, *by_name.values()))
     rate = ops.argument((), FLOAT32)
-    by_name = dict(zip(weights, gradients, strict=True))
     updates, norm = optimizers.updates(
         objective.optimizer, weights, by_name, loss, rate, objective.clip_norm
     )

@@ -32,6 +32,22 @@ def add_products(total: Vector, a: Vector, b: Vector) -> Vector:
     return total + (even + odd)
 
 
+def high_product(a: Vector, b: Vector) -> Vector:
+    """(a * b + 2 ** 30) >> 31, computed in 64 bits."""
+    if a.dtype != INT32 or a.lanes % 2 or not a.code.target.is_x86:
+        return ((a.convert(np.int64) * b.convert(np.int64) + 2**30) >> 31).convert(a.dtype)
+    # x86 multiplies the even lanes to 64 bits where they lie, so only the odd ones need moving.
+    odd_lanes = [lane | 1 for lane in range(a.lanes)]
+    even, odd = (
+        ((x.bitcast(np.int64) << 32 >> 32) * (y.bitcast(np.int64) << 32 >> 32) + 2**30).convert(
+            np.uint64
+        )
+        for x, y in ((a, b), (a.shuffle(odd_lanes), b.shuffle(odd_lanes)))
+    )
+    picks = [lane + a.lanes * (lane % 2) for lane in range(a.lanes)]
+    return (even >> 31).bitcast(INT32).shuffle(picks, (odd + odd).bitcast(INT32))
+
+
 def transpose_square(rows: Sequence[Vector]) -> list[Vector]:
     """Transpose n vectors of n lanes, n a power of two, by swapping ever larger blocks."""
     rows, lanes, block = list(rows), len(rows), 1

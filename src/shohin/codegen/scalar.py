@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shohin.codegen import mathematics
+from shohin.codegen.instructions import high_product
 from shohin.codegen.vector import Vector
 from shohin.specs import DType
 
@@ -119,6 +120,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "minimum": minimum,
     "relu": lambda x: x.at_least(0),
     "clip": lambda x, low, high: minimum(maximum(x, low), high),
+    "high_product": high_product,
     "and": lambda a, b: a & b,
     "or": lambda a, b: a | b,
     "xor": lambda a, b: a ^ b,

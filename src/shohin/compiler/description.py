@@ -44,7 +44,7 @@ class Description:
         self.training = facts["training"] and TrainingSettings(**_frozen(facts["training"]))
         self.classes: int | None = facts["classes"]
         self._handle = handle
-        self._companions: list[str] = list(facts["companions"])
+        self._companions = [path for path, found in facts["companions"].items() if found]
 
     def digest(self) -> str:
         """A hash of the model's contents, read a little at a time."""

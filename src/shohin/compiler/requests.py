@@ -38,6 +38,7 @@ class Task:
     batch_norm: bool  # Whether batch normalisation uses and updates the batch's statistics.
     seed: int
     clip_norm: float | None = None
+    from_scratch: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,14 @@ class Examine:
 
 @dataclass(frozen=True)
 class Train:
-    """A program whose `purpose` is "step", "gradients", "evaluate" or "calibrate"."""
+    """A program whose `purpose` is "step", "gradients", "evaluate", "calibrate" or "prefix"."""
 
     examined: Examine
     purpose: str
     choices: Choices
     threads: int
     paged: bool = False
+    after_prefix: bool = False  # Start from the outputs of the frozen layers' "prefix".
     plan_only: bool = False  # Give the plan's facts, without making the code.
 
 

@@ -89,6 +89,7 @@ class Stored:
 class Trainable:
     def __init__(self, source: Source, request: Prepare) -> None:
         self.task = task = request.task
+        source = source.initialized(task.seed, task.from_scratch)
         random = np.random.default_rng(task.seed)
         graph, found = survey(source, request.shapes)
         head: list[str] = []

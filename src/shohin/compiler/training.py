@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shohin.autodiff import losses, optimizers
+from shohin.autodiff.prefix import in_parts, split_frozen_prefix
 from shohin.autodiff.step import Objective, is_micro_batch_loop, step_graph
 from shohin.codegen.target import Target
 from shohin.compiler import trainable
@@ -22,6 +23,7 @@ from shohin.formats.files import map_file
 from shohin.formats.source import Source
 from shohin.formats.writing import write_model
 from shohin.graph import ops
+from shohin.graph.contraction import Conv, Matmul
 from shohin.graph.control import Scan
 from shohin.graph.core import Graph, Primitive, Value
 from shohin.kernels.contract import Machine
@@ -29,7 +31,7 @@ from shohin.plan.costs import estimate
 from shohin.rewrites.lowering import scan_as_while
 from shohin.rewrites.passes import rewrite
 from shohin.runtime.program import Program
-from shohin.specs import Shape
+from shohin.specs import Shape, TrainingSettings
 
 Facts = dict[str, Any]
 
@@ -64,8 +66,13 @@ class TrainingCompiler:
         if request.purpose == "calibrate":
             return self._calibration(model, request, save)
         planned = self._plan(model, request)
-        parts = self._parts(request)
-        facts = estimate(planned.schedule, planned.arena, parts)
+        if planned is None:
+            return {}, None
+        facts = estimate(planned.schedule, planned.arena, self._parts(request))
+        facts["features"] = sum(value.type.bytes for value in planned.graph.outputs)
+        facts["boundary"] = facts["features"] + sum(
+            value.type.bytes for value in planned.graph.inputs
+        )
         if request.plan_only:
             return facts, None
         facts |= {"timeline": planned.arena.timeline(), "placements": planned.arena.alternatives()}
@@ -95,8 +102,13 @@ class TrainingCompiler:
     def _examine(self, model: Trainable, shapes: Sequence[Shape]) -> Facts:
         graph, apart = model.forward(shapes)
         (output,), loss = graph.outputs, model.task.loss
+        separable = apart and not model.task.batch_norm
+        halves = split_frozen_prefix(graph) if separable else None
         return {
-            "separable": apart and not model.task.batch_norm,
+            "separable": separable,
+            "has_prefix": bool(
+                halves and any(isinstance(n.operation, Conv | Matmul) for n in halves[0].nodes)
+            ),
             "output_shape": output.shape,
             "class_axis": losses.class_axis(output, model.classes),
             "absorbed": losses.absorbed(loss, output) is not None,
@@ -107,13 +119,22 @@ class TrainingCompiler:
         shapes, size = request.examined.shapes, request.choices.micro_batch
         return shapes[0][0] // size if size else 1
 
-    def _plan(self, model: Trainable, request: Train) -> Planned:
+    def _plan(self, model: Trainable, request: Train) -> Planned | None:
+        """None if the request needs a frozen prefix, and none can be split off."""
         choices, parts, task = request.choices, self._parts(request), model.task
         shapes = request.examined.shapes
         forward, _ = model.forward([(n[0] // parts, *n[1:]) if parts > 1 else n for n in shapes])
+        machine = Machine(self._target, request.threads)
+        if request.purpose == "prefix" or request.after_prefix:
+            if (halves := split_frozen_prefix(forward)) is None:
+                return None
+            if request.purpose == "prefix":
+                return plan_graph(in_parts(halves[0], parts), machine, choices.winograd)
+            forward = halves[1]
         axis = losses.class_axis(forward.outputs[0], model.classes)
+        own = model.source.training or TrainingSettings()
         objective = Objective(
-            task.loss, axis, task.batch_norm, task.seed, task.optimizer, task.clip_norm
+            task.loss, axis, task.batch_norm, task.seed, task.optimizer, task.clip_norm, own
         )
         graph = step_graph(
             forward, model.weights, objective, request.purpose, parts, choices.segments
@@ -127,7 +148,7 @@ class TrainingCompiler:
         def adjust(graph: Graph) -> Graph:
             return graph if choices.hoist else rewrite(graph, [pack_each_turn])
 
-        return plan_graph(graph, Machine(self._target, request.threads), choices.winograd, adjust)
+        return plan_graph(graph, machine, choices.winograd, adjust)
 
     def _calibration_values(
         self, model: Trainable, shapes: Sequence[Shape]

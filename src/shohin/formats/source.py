@@ -92,6 +92,16 @@ class Source(ABC):
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         """Write the model in its own format, with these metadata entries added or replaced."""
 
+    def initialized(self, seed: int, from_scratch: bool) -> Source:
+        """The model with the weights that it lacks, or all that it trains, drawn with this seed."""
+        if from_scratch:
+            raise InputError(f"training from scratch needs initialisers; {self.format} has none")
+        return self
+
+    def destined_for(self, path: Path) -> Source:
+        """The model as `write` should put it at `path`, for files that name their companions."""
+        return self
+
     def calibration_values(
         self, inputs: Sequence[Value], tensors: Mapping[str, Value]
     ) -> Mapping[str, Value]:

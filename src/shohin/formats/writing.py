@@ -39,7 +39,7 @@ def write_model(source: Source, path: Path, metadata: Mapping[str, str]) -> None
         return opened[final][1]
 
     try:
-        source.write(open_file, metadata)
+        source.destined_for(path).write(open_file, metadata)
         for aside, file in opened.values():
             file.close()
             with aside.open("rb") as written:

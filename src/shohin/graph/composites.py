@@ -68,6 +68,7 @@ class BatchNorm(Composite):
     axis: int
     epsilon: float
     momentum: float
+    unbiased: bool = True  # Whether the variance that is stored divides by one sample fewer.
 
     def decompose(self, *inputs: Value) -> Value:
         x, scale, shift, mean, variance = inputs
@@ -118,6 +119,7 @@ def batch_norm(
     axis: int,
     epsilon: float,
     momentum: float = 0.9,
+    unbiased: bool = True,
 ) -> Value:
     wide, axis = widen(x), normal_axis(axis, x.rank)
     vectors = []
@@ -127,7 +129,7 @@ def batch_norm(
             f"expected {x.shape[axis]} values, one for each channel, found {vector.size}",
         )
         vectors.append(along_axis(cast(vector, wide.dtype), axis, x.rank))
-    return cast(apply(BatchNorm(axis, epsilon, momentum), wide, *vectors), x.dtype)
+    return cast(apply(BatchNorm(axis, epsilon, momentum, unbiased), wide, *vectors), x.dtype)
 
 
 def dropout(x: Value, rate: float) -> Value:

@@ -137,6 +137,8 @@ FUNCTIONS: dict[str, ScalarFunction] = {
             lambda g, y, x, low, high: where(y >= high, g, 0),
         ],
     ),
+    # Fixed-point multiplication of int32: a * b / 2 ** 31, with halves rounded up.
+    "high_product": ScalarFunction("i", lambda a, b: (a.astype(np.int64) * b + 2**30) >> 31),
     "and": ScalarFunction("biu", np.bitwise_and),
     "or": ScalarFunction("biu", np.bitwise_or),
     "xor": ScalarFunction("biu", np.bitwise_xor),

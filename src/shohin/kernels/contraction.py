@@ -180,7 +180,7 @@ class _Contraction(Kernel):
         if not 1 < self._tiles < _FEW_TILES:
             return None
         group = products_per_lane(self.machine.target, self.dtype)
-        pace = divide_up(self.width * self.dtype.itemsize * group, self._tiles)
+        pace = divide_up(self.width * panel.dtype.itemsize * group, self._tiles)
         steps = self.depth // group
         following = (panel + self._group * self._panel_size).retyped(np.uint8)
         return Ahead(following + (tile * self._sizes[2] + tap) * (steps * pace), pace)
@@ -215,10 +215,11 @@ class MatmulKernel(_Contraction):
     row_runs: Runs
     depth_stride: int
     packed_runs: Runs  # Which of b's batch entries each one uses.
+    packed_type: DType  # It may be narrower than a's.
 
     @property
     def dtypes(self) -> list[DType]:
-        return [self.dtype, self.dtype, *self.epilogue.dtypes]
+        return [self.dtype, self.packed_type, *self.epilogue.dtypes]
 
     @property
     def _sizes(self) -> tuple[int, int, int]:

@@ -185,6 +185,12 @@ class Epilogue:
             self._rows.append(axes[0])
             self._strides.append(axes[1][0][1] if axes[1] else 0)
 
+    def dense_pointers(self) -> list[Pointer]:
+        """Those of the contiguous operands, which a kernel can prefetch as it would its result."""
+        pairs = zip(self._places, self.formula.operands, strict=True)
+        dense = [place for place, each in pairs if [stride for _, stride in each.runs] == [1]]
+        return [place for place in dense if isinstance(place, Pointer)]
+
     def at(self, row: Index, column: Index) -> list[Place]:
         return [
             place + (layout.locate(runs, row) + column * stride)

@@ -25,6 +25,7 @@ from shohin.graph.dtypes import INT16, INT32, UINT32, extremes
 from shohin.graph.window import Slide, Window
 from shohin.kernels.contract import Kernel, Machine, divide_up, even_size, share
 from shohin.kernels.formula import Epilogue, Formula
+from shohin.kernels.tile import CACHE_LINE
 from shohin.specs import DType
 
 _LONGEST_UNROLLED = 15  # Taps of the last axis; beyond, that axis is looped over like the others.
@@ -141,6 +142,25 @@ class _Sliding(Kernel):
                 count.value += 1
         return count.value
 
+    def _prefetch(self, strip: _Strip, tensor: Pointer, produced: bool) -> None:
+        """Ask for this strip's share of what the next row will need, in the order of memory.
+
+        Strips jump from pixel to pixel, which the processor's own prefetcher follows badly.
+        """
+        read, made = (math.prod(each) for each in zip(*map(self._extents, self._axes), strict=True))
+        pixels = made if produced else read
+        line = self._extents(self._axes[-1])[produced]
+        size = self.images * pixels * self.channels * tensor.dtype.itemsize
+        if size < self.machine.target.level2_bytes // 4 or pixels > 9 * made:
+            return
+        lead = 1 if produced else self._axes[0].span // 2 + self._axes[0].stride
+        done = strip.pixel * self.channels + strip.channel * strip.count
+        scaled = done if pixels == made else done * round(16 * pixels / made) // 16
+        start = tensor + scaled + lead * line * self.channels
+        share = divide_up(strip.count * strip.lanes * pixels, made)
+        for offset in range(0, share, CACHE_LINE // tensor.dtype.itemsize):
+            (start + offset).prefetch()
+
     def _listed(
         self, code: Function, table: Pointer, strip: _Strip
     ) -> Iterator[tuple[Vector, Vector]]:
@@ -180,6 +200,9 @@ class SlidingKernel(_Sliding):
         for strip in self._strips(
             code, table, *share(task, self.tasks, math.prod(self._rows)), longest
         ):
+            self._prefetch(strip, pointers[0], produced=False)
+            for pointer in epilogue.dense_pointers():
+                self._prefetch(strip, pointer, produced=True)
             results = self._fold(code, pointers, table, strip)
             if self.epilogue.cost <= 12:
                 rows = epilogue.along(strip.pixel, strip.channel, strip.count)
@@ -273,6 +296,8 @@ class DepthwiseGradientKernel(_Sliding):
         for position, lanes in code.strips(size, code.target.lanes(self.dtype)):
             (result + position).store(code.literal(0, self.dtype, lanes))
         for strip in self._strips(code, table, *share(task, self.splits, math.prod(self._rows)), 8):
+            self._prefetch(strip, x, produced=False)
+            self._prefetch(strip, y, produced=True)
             first = y + (strip.pixel * self.channels + strip.channel)
             factors = [(first + n * self.channels).load(strip.lanes) for n in range(strip.count)]
             for origin, first_tap in self._listed(code, table, strip):

@@ -118,7 +118,10 @@ class Tile:
         bundles = [row.load(count) for row in rows] if by_lane else []
         for step in range(count):
             line = panel + step * self.width * self.group
-            vectors = [(line + number * span).load(span) for number in range(len(self.totals[0]))]
+            vectors = [
+                (line + number * span).load(span).convert(rows[0].dtype)
+                for number in range(len(self.totals[0]))
+            ]
             for number, totals in enumerate(self.totals):
                 if by_lane:
                     factor = bundles[number].shuffle([step] * self.lanes)

@@ -97,6 +97,7 @@ class PackedMatmul(Launch):
             row_runs=row_runs,
             depth_stride=depth_runs[0][1] if depth_runs else 0,
             packed_runs=chosen.runs,
+            packed_type=packed.dtype,
         )
         return Anchor([view, operands.dense(packed, "scratch")], *self._matrix, build)
 

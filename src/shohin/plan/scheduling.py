@@ -49,7 +49,7 @@ def schedule(graph: Graph, machine: Machine) -> Schedule:
 
 
 def _kind(value: Value) -> str:
-    return "gradients" if value.node.origin.startswith("gradient") else "activations"
+    return "gradients" if value.node.origin.startswith(("gradient", "update")) else "activations"
 
 
 def _buffer(view: View) -> Buffer:
@@ -67,7 +67,7 @@ class _Scheduler:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._entries: list[Group | Step] = []
-        self._floor = 0  # Groups before this one lie behind a jump or a barrier.
+        self._floor = 0  # Groups before this one lie behind a jump.
         self._expressions: dict[Value, Expression] = {}
         self._variables: dict[str, View] = {}
         self._origin = ""
@@ -144,7 +144,9 @@ class _Scheduler:
             case Reshape():
                 result = self._expressions[inputs[0]]
             case Barrier():
-                result, self._floor = self.view(inputs[0]), len(self._entries)
+                result = self.view(inputs[0])
+                _buffer(result).last_writer = len(self._entries)
+                self._entries.append(Label())  # Stands for a writer that nothing can join.
             case Transpose(order):
                 long_axes = [axis for axis in order if inputs[0].shape[axis] > 1]
                 result = self._expressions[inputs[0]]

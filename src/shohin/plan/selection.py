@@ -9,10 +9,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from shohin.graph import ops
 from shohin.graph.contraction import Conv, ConvFilterGradient, ConvTranspose, Matmul
 from shohin.graph.core import Node, Primitive, TensorType, Value, apply
-from shohin.graph.dtypes import FLOAT32, is_float
+from shohin.graph.dtypes import FLOAT32, INT16, is_float
 from shohin.graph.movement import Transpose
 from shohin.graph.pooling import Pool, PoolGradient
 from shohin.graph.reduction import Reduce
@@ -24,6 +26,7 @@ from shohin.kernels.sliding import depthwise_splits
 from shohin.kernels.tile import panel_width, products_per_lane
 from shohin.kernels.winograd import filter_matrix
 from shohin.plan import launches
+from shohin.specs import DType
 
 _FEW_CHANNELS = 8  # Below this, a tap is too little work to be worth its own addresses.
 _LONG_REDUCTION = 32768  # Elements: fewer are not worth a second step.
@@ -81,9 +84,9 @@ class Selection:
                 return self._split_reduction(operation, inputs[0])
         return None
 
-    def _pack(self, b: Value, leading: int, width: int) -> Value:
+    def _pack(self, b: Value, leading: int, width: int, dtype: DType) -> Value:
         """[leading..., taps..., depth, columns] -> [leading..., panels, taps..., depth, width]."""
-        group = products_per_lane(self.machine.target, b.dtype)
+        group = products_per_lane(self.machine.target, dtype)
         b = _pad_axis(_pad_axis(b, -1, width), -2, group)
         b = ops.reshape(
             b, (*b.shape[:-2], b.shape[-2] // group, group, b.shape[-1] // width, width)
@@ -108,10 +111,22 @@ class Selection:
             window = Window((Slide(b.shape[0], b.shape[0], 1),))
             return ops.reshape(self._filter_gradient(x, y, window, 1), result.shape)
         target = self.machine.target
+        few = a.shape[-2] <= target.lanes(a.dtype) < b.shape[-1] // 8
+        if few and a.array is None and b.array is None and is_float(a.dtype):
+            # Packing b would cost more than the product, so pack a: (a b)' = b' a'.
+            flipped = self._packed_matmul(*(ops.move_axis(each, -1, -2) for each in (b, a)))
+            return ops.move_axis(flipped, -1, -2)
+        return self._packed_matmul(a, b)
+
+    def _packed_matmul(self, a: Value, b: Value) -> Value:
+        result, target = Node(Matmul(), (a, b)).output.type, self.machine.target
         width = panel_width(target, a.dtype, b.shape[-1], 1 if a.shape[-2] == 1 else None)
         a = _pad_axis(a, -1, products_per_lane(target, a.dtype))
+        if a.shape[-2] == 1 and b.dtype == INT16 and b.array is not None:
+            # One row is limited by reading the weights, so keep them as bytes if they fit.
+            b = ops.cast(b, np.int8) if b.array.min() >= -128 and b.array.max() < 128 else b
         launch = launches.PackedMatmul(result, width, b.shape[:-2])
-        return apply(launch, a, self._pack(b, b.rank - 2, width))
+        return apply(launch, a, self._pack(b, b.rank - 2, width, a.dtype))
 
     def _conv(self, operation: Conv | ConvTranspose, x: Value, filters: Value) -> Value:
         result = Node(operation, (x, filters)).output.type
@@ -167,7 +182,7 @@ class Selection:
             depth *= merged
         width = panel_width(target, x.dtype, filters.shape[-1])
         launch = launches.PackedConv(result, window, groups, depth, width, transposed)
-        return apply(launch, x, self._pack(filters, 1, width))
+        return apply(launch, x, self._pack(filters, 1, width, x.dtype))
 
     def _winograd_order(self, x: Value, filters: Value, window: Window) -> int:
         """The cell size with the lowest estimated time, or 0 for the direct convolution."""
@@ -199,7 +214,9 @@ class Selection:
         self, result: TensorType, x: Value, filters: Value, window: Window, order: int
     ) -> Value:
         width = panel_width(self.machine.target, FLOAT32, filters.shape[-1])
-        taps = ops.reshape(self._pack(filters, 1, width), (-1, 9, filters.shape[-2] * width))
+        taps = ops.reshape(
+            self._pack(filters, 1, width, x.dtype), (-1, 9, filters.shape[-2] * width)
+        )
         points = self._matmul(ops.constant(filter_matrix(order)[None]), taps)
         return apply(launches.Winograd(result, window, order, width), x, points)
 

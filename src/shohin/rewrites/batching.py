@@ -16,6 +16,7 @@ from shohin.graph.indexing import CheckIndex, Gather
 from shohin.graph.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from shohin.graph.pooling import Pool
 from shohin.graph.reduction import Argsort, Cumulative, Reduce
+from shohin.rewrites.simplify import uniform_number
 
 
 def _with_leading_axis(operation: Primitive, size: int) -> Primitive | None:
@@ -158,6 +159,10 @@ def _follow_scan(node: Node, scan: Scan, known: dict[Value, int], size: int) -> 
     inner = {b: known[a] for a, b in zip(node.inputs, body.inputs, strict=True) if a in known}
     if any(value.size < below * size for value, below in inner.items()):
         raise _Mixes  # The loop runs over the samples.
+    for outer, value in zip(node.inputs, body.inputs[: scan.carried], strict=False):
+        # A state that starts alike for all samples: guess its axis, which the loop below checks.
+        if value not in inner and uniform_number(outer) is not None and size in value.shape:
+            inner[value] = math.prod(value.shape[value.shape.index(size) + 1 :])
     for _ in range(scan.carried + 1):
         found = _track(body, dict(inner), size)
         carried = zip(body.inputs, body.outputs[: scan.carried], strict=False)

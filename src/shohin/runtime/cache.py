@@ -24,7 +24,9 @@ MOST_BYTES = 4 << 30
 MOST_FILES = 8192
 _CHECKSUM_BYTES = 32
 _RECENT_SECONDS = 600  # What was used this lately may be about to be mapped, so it stays.
+_PRUNING_SECONDS = 20  # Between looks at the folder, which may hold thousands of files.
 
+_next_pruning = 0.0
 _loaded: weakref.WeakValueDictionary[str, Pages] = weakref.WeakValueDictionary()
 
 
@@ -140,7 +142,10 @@ def load_weights(name: str, size: int) -> Pages | None:
 
 def prune() -> None:
     """Remove what was used longest ago, until the folder is within its limits."""
-    files = []
+    global _next_pruning
+    if time.monotonic() < _next_pruning:
+        return
+    _next_pruning, files = time.monotonic() + _PRUNING_SECONDS, []
     with contextlib.suppress(OSError), os.scandir(cache_folder()) as entries:
         for entry in entries:
             if entry.name.endswith((".entry", ".weights", ".part")):

@@ -49,7 +49,10 @@ class Candidate:
 
     @property
     def peak(self) -> int:
-        return sum(self.fixed.values()) + int(self.facts["arena"])
+        return self.peak_with(self.facts["arena"])
+
+    def peak_with(self, arena: int) -> int:
+        return sum(self.fixed.values()) + arena
 
     @property
     def cycles(self) -> float:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +16,29 @@ from shohin import checking
 from shohin.compiler.client import Compiler
 from shohin.compiler.description import specs_from
 from shohin.compiler.identity import ModelLike
-from shohin.compiler.requests import Choices, Examine, Export, Prepare, Task, Train
+from shohin.compiler.requests import Export, Prepare, Task
 from shohin.errors import InputError, MemoryBudgetError
 from shohin.runtime import memory as system
 from shohin.runtime.cache import cache_folder
 from shohin.runtime.pool import thread_count
 from shohin.runtime.session import Executable, Session, StepTime
 from shohin.specs import Array, OptimizerSettings, Shape, TensorSpec
-from shohin.training.budget import Candidate, Demands, Search
-from shohin.training.memory import MEBIBYTE, format_size
+from shohin.training.features import FeatureFile, has_room, sample_keys
+from shohin.training.memory import MEBIBYTE
 from shohin.training.paging import paging_folder
 from shohin.training.plan import Plan
+from shohin.training.programs import Programs, Shaped
 from shohin.training.store import Store
 from shohin.training.targets import Measurement, fill_labels, measure
 
 __all__ = ["Learner", "Measurement", "Plan"]
 
 _HEADROOM = 4 * MEBIBYTE  # For what the interpreter touches later: library pages, small arrays.
-_KEPT_SHAPES = 8
+_CYCLES_PER_FEATURE_BYTE = 6  # To hash a sample or read its features back, with a margin.
 
 
-@dataclass
-class _Shaped:
-    """The programs for batches of one shape."""
-
-    request: Train
-    behaviour: dict[str, Any]
-    candidate: Candidate
-    slowdown: float
-    programs: dict[str, tuple[Executable, dict[str, Any]]] = field(default_factory=dict)
+class _FeaturesLost(Exception):
+    """The feature file took no more, so this batch goes through the whole model."""
 
 
 class Learner:
@@ -66,33 +60,44 @@ class Learner:
         sum_over_batch: bool,
         folder: Path | None,
         choices: Mapping[str, Any] | None,
+        from_scratch: bool = False,
     ) -> None:
         if loss not in ("cross_entropy", "mse", "bce") and not str(loss).startswith("output:"):
             raise InputError(f"loss is {loss!r}: expected cross_entropy, mse, bce or output:NAME")
         if batch_norm not in ("frozen", "train"):
             raise InputError(f"batch_norm is {batch_norm!r}: expected 'frozen' or 'train'")
         what = train if isinstance(train, str) else tuple(train)
-        self._task = Task(loss, optimizer, what, classes, batch_norm == "train", seed, clip_norm)
+        self._task = Task(
+            loss, optimizer, what, classes, batch_norm == "train", seed, clip_norm, from_scratch
+        )
         self._batch_size, self._sum_over_batch = batch_size, sum_over_batch
         self._budget, self._reserve, self._folder = memory, reserve, folder
         self._fixed = dict(choices) if choices else None
         self._session = Session(thread_count(threads))
         self._compiler = Compiler(model, True if memory else None, with_classes=True)
         self.inputs = self._compiler.description.inputs
-        self._shaped: dict[tuple[Shape, ...], _Shaped] = {}
-        self._main: _Shaped | None = None
-        self._store: Store | None = None
+        self._main: Shaped | None = None
+        self._made: Programs | None = None
+        self._features: FeatureFile | None = None
         self._interpreter = system.resident() + _HEADROOM
 
     # The trained tensors.
 
-    def _stored(self, shapes: tuple[Shape, ...] | None = None) -> Store:
-        if self._store is None:
-            orders = self._fixed and tuple((n, tuple(o)) for n, o in self._fixed["orders"].items())
-            self._prepared = Prepare(self._task, shapes, orders or None)
-            answer = self._compiler.ask(self._prepared)
-            self._facts, self._store = answer.facts, Store(self._session, answer)
-        return self._store
+    def _programs(self, shapes: tuple[Shape, ...] | None = None) -> Programs:
+        if self._made is None:
+            fixed = self._fixed
+            orders = (
+                tuple((n, tuple(order)) for n, order in fixed["orders"].items()) if fixed else None
+            )
+            prepared = Prepare(self._task, shapes, orders)
+            answer = self._compiler.ask(prepared)
+            self._facts, store = answer.facts, Store(self._session, answer)
+            limits = self._budget, self._interpreter, self._reserve, self._folder
+            self._made = Programs(self._compiler, self._session, store, prepared, *limits, fixed)
+        return self._made
+
+    def _stored(self) -> Store:
+        return self._programs().store
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -134,151 +139,127 @@ class Learner:
     def prepare(self, shapes: Sequence[Sequence[int]]) -> None:
         """Plan and compile for full batches of these shapes."""
         with self._session.lock, self._compiler.working():
-            self._main = self._for_shapes(tuple(tuple(map(int, shape)) for shape in shapes))
+            self._main = shaped = self._for_shapes(tuple(tuple(map(int, each)) for each in shapes))
+            programs = self._programs()
             if self._budget:  # Later, the compiler's process would stand beside a full arena.
-                self._compiler.ask(replace(self._main.request, purpose="evaluate"))
-            self._program(self._main, "step")
+                self._compiler.ask(programs.request(shaped, "evaluate"))
+            programs.get(shaped, "step")
 
-    def _for_shapes(self, shapes: tuple[Shape, ...]) -> _Shaped:
-        if shapes not in self._shaped:
-            for spec, shape in zip(self.inputs, shapes, strict=True):
-                checking.check_shape(spec, shape, any_batch=True)
-            if len(self._shaped) >= (1 if self._budget else _KEPT_SHAPES):
-                oldest = next(
-                    (k for k, each in self._shaped.items() if each is not self._main), None
-                )
-                self._shaped.pop(oldest or (), None)
-            with self._compiler.working():
-                self._shaped[shapes] = self._choose(shapes)
-        return self._shaped[shapes]
-
-    def _choose(self, shapes: tuple[Shape, ...]) -> _Shaped:
-        store = self._stored(shapes)
-        examined = Examine(self._prepared, shapes)
-        behaviour = self._compiler.ask(examined).facts
-        request = Train(examined, "step", Choices(), self._session.threads, plan_only=True)
-        folder = paging_folder(self._folder) if self._budget or self._fixed else None
-        sizes = store.bytes(store.trained_names), store.bytes(store.moment_names)
-        search = Search(
-            lambda choices: self._compiler.ask(replace(request, choices=choices)).facts,
-            Demands(self._interpreter, self._reserve, *sizes),
-            shapes[0][0] if behaviour["separable"] else 1,
-            behaviour["separable"],
-            can_page=folder is not None and bool(store.moment_names),
-        )
-        fastest = search.fastest()
-        if self._fixed and self._fixed["shapes"] == [list(shape) for shape in shapes]:
-            found = search.resumed(Choices(**self._fixed["step"]), self._budget)
-        else:
-            found = search.within(self._budget) if self._budget else fastest
-        if found.paged != (store.folder is not None):
-            for shaped in (*self._shaped.values(), *filter(None, [self._main])):
-                shaped.programs.clear()
-            self._shaped.clear()
-            store.page_to(folder if found.paged else None)
-        request = replace(request, choices=found.choices, paged=found.paged, plan_only=False)
-        return _Shaped(request, behaviour, found, found.cycles / fastest.cycles)
-
-    def _program(self, shaped: _Shaped, purpose: str) -> Executable:
-        if purpose not in shaped.programs:
-            answer = self._compiler.ask(replace(shaped.request, purpose=purpose))
-            assert answer.program is not None
-            needed = (
-                shaped.candidate.peak - shaped.candidate.facts["arena"] + answer.program.arena_bytes
-            )
-            if self._budget and needed > self._budget + _HEADROOM // 4:
-                message = (
-                    f"computing the {purpose} takes {format_size(needed)}, which is over budget"
-                )
-                raise MemoryBudgetError(message, needed + MEBIBYTE)
-            store = self._stored()
-            for name in store.types:
-                store.pages(name)
-            executable = Executable(answer.program, answer.weights, self._session)
-            shaped.programs[purpose] = executable, answer.facts
-        return shaped.programs[purpose][0]
+    def _for_shapes(self, shapes: tuple[Shape, ...]) -> Shaped:
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            checking.check_shape(spec, shape, any_batch=True)
+        return self._programs(shapes).for_shapes(shapes)
 
     @property
-    def _planned(self) -> _Shaped:
+    def _planned(self) -> Shaped:
         assert self._main is not None, "prepare comes first"
         return self._main
 
     @property
     def choices(self) -> dict[str, Any]:
         """All that a resumed run must repeat to get the same bits."""
-        request = self._planned.request
-        shapes = [list(shape) for shape in request.examined.shapes]
-        return {"shapes": shapes, "step": asdict(request.choices), "orders": self._stored().orders}
+        shaped = self._planned
+        shapes, step = [list(shape) for shape in shaped.shapes], asdict(shaped.request.choices)
+        return {"shapes": shapes, "step": step, "orders": self._stored().orders}
 
     @property
     def plan(self) -> Plan:
-        shaped, store = self._planned, self._stored()
-        self._program(shaped, "step")
-        found, facts = shaped.candidate, shaped.programs["step"][1]
-        timeline = facts["timeline"]
-        fullest = int(np.argmax(np.sum(list(timeline.values()), axis=0)))
-        arena = {kind: sizes[fullest] for kind, sizes in timeline.items()}
-        arena["scratch"] += facts["arena"] - sum(arena.values())  # The gaps between buffers.
-        kinds = found.fixed | arena
-        order = ("weights", "optimiser", *arena, "data", "interpreter")
-        return Plan(
-            peak=found.peak,
-            budget=self._budget,
-            by_kind={kind: kinds[kind] for kind in order},
-            batch_size=self._batch_size,
-            micro_batch=found.choices.micro_batch or self._batch_size,
-            recomputed_segments=found.choices.segments,
-            lean_algorithms=not (found.choices.winograd and found.choices.hoist),
-            paged=found.demands.moments if found.paged else 0,
-            slowdown=max(shaped.slowdown, 1.0),
-            trained_parameters=store.parameter_count,
-            arena=facts["arena"],
-            placements=facts["placements"],
-            timeline=timeline,
-            compile_peak=self._compiler.peak,
-        )
+        return self._programs().report(self._planned, self._batch_size)
+
+    @contextmanager
+    def repeating(self, samples: int) -> Iterator[None]:
+        """Meanwhile, this many samples will come again and again, so keep what the frozen
+        layers make of them, if that saves time and there is room. The results stay the same."""
+        self._features = self._feature_file(samples)
+        try:
+            yield
+        finally:
+            if self._features:
+                self._features.close()
+            self._features = None
+
+    def _feature_file(self, samples: int) -> FeatureFile | None:
+        shaped, programs = self._planned, self._programs()
+        folder = paging_folder(self._folder)
+        if not shaped.behaviour["has_prefix"] or folder is None:
+            return None
+        with self._compiler.working():
+            facts = self._compiler.ask(
+                replace(programs.request(shaped, "prefix"), plan_only=True)
+            ).facts
+            if not facts or facts["cycles"] < facts["boundary"] * _CYCLES_PER_FEATURE_BYTE:
+                return None
+            record = facts["features"] // shaped.shapes[0][0]
+            if not has_room(folder, record * samples):
+                return None
+            shaped.loaded.clear()
+            try:
+                programs.get(shaped, "prefix")
+                for purpose in ("step", "evaluate"):
+                    programs.get(shaped, purpose, after_prefix=True)
+            except MemoryBudgetError:
+                return None
+        return FeatureFile(folder, samples, record)
 
     # Running.
 
+    def _place_features(
+        self, file: FeatureFile, arrays: Sequence[Array], executable: Executable
+    ) -> None:
+        """Fill a program that starts after the frozen prefix."""
+        prefix, keys = self._programs().get(self._planned, "prefix")[0], sample_keys(arrays)
+        ports = [_joined(port) for port in executable.inputs[: len(prefix.outputs)]]
+        if not all(file.read(key, [port[n] for port in ports]) for n, key in enumerate(keys)):
+            _place(prefix.inputs, arrays)
+            prefix.run()
+            made = [_joined(port) for port in prefix.outputs]
+            for number, key in enumerate(keys):
+                file.write(key, [each[number] for each in made])
+            # By way of the file, as the prefix's outputs may overlap the ports in the arena.
+            if not all(file.read(key, [port[n] for port in ports]) for n, key in enumerate(keys)):
+                raise _FeaturesLost
+        for port in ports:
+            port[len(keys) :] = port[0]
+
     def _filled(
         self, purpose: str, inputs: Sequence[Array], labels: Array | None
-    ) -> tuple[Executable, _Shaped, int]:
-        """The program for this batch, holding it; and how many samples it has."""
+    ) -> tuple[Executable, Shaped, int, Array]:
+        """The program for this batch, holding it; its plan; its samples; and their labels."""
         arrays = [checking.with_type(*pair) for pair in zip(self.inputs, inputs, strict=True)]
         shapes = tuple(array.shape for array in arrays)
-        if self._main is None:
-            self.prepare(shapes)
-        shaped, count = self._planned, shapes[0][0] if shapes and shapes[0] else 1
-        full = shaped.request.examined.shapes
-        short = all(
-            a[1:] == b[1:] and a[0] == count <= b[0] for a, b in zip(shapes, full, strict=True) if a
-        )
+        count = shapes[0][0] if shapes and shapes[0] else 1
         if count == 0:
             raise InputError("the batch is empty")
-        if not (shaped.behaviour["separable"] and short):
-            shaped = self._for_shapes(shapes)
-        executable = self._program(shaped, purpose)
-        ports = [_joined(port) for port in executable.inputs[: None if purpose != "step" else -1]]
-        rows = len(ports[-1])
-        count = count if shaped.behaviour["separable"] else rows
-        for port, array in zip(ports, arrays, strict=False):
-            if port.size == array.size:
-                port[...] = array.reshape(port.shape)
-            else:  # Padding repeats a real sample, which cannot overflow where zeros might.
-                port[:count], port[count:] = array, array[0]
-        ports[-1][:count], ports[-1][count:] = 1 if self._sum_over_batch else 1 / count, 0
-        if len(ports) > len(arrays) + 1:
+        if self._main is None:
+            self.prepare(shapes)
+        main, programs = self._planned, self._programs()
+        padded = main.behaviour["separable"] and count <= main.shapes[0][0]
+        padded = padded and shapes == tuple((count, *shape[1:]) for shape in main.shapes)
+        shaped = programs.for_shapes(main.shapes) if padded else self._for_shapes(shapes)
+        executable = None
+        if self._features and padded:
+            with suppress(_FeaturesLost):
+                rest = programs.get(shaped, purpose, after_prefix=True)[0]
+                self._place_features(self._features, arrays, rest)
+                executable = rest
+        if executable is None:
+            executable = programs.get(shaped, purpose)[0]
+            _place(executable.inputs, arrays)
+        *_, targets, shares = map(_joined, executable.inputs[: -1 if purpose == "step" else None])
+        count = count if shaped.behaviour["separable"] else len(shares)
+        shares[:count], shares[count:] = 1 if self._sum_over_batch else 1 / count, 0
+        if not self._task.loss.startswith("output:"):
             given = None if labels is None else np.asarray(labels)
-            fill_labels(self._task.loss, ports[-2], given, count, shaped.behaviour)
-        elif labels is not None:
+            fill_labels(self._task.loss, targets, given, count, shaped.behaviour)
+            return executable, shaped, count, targets[:count].copy()
+        if labels is not None:
             raise InputError(f"with loss={self._task.loss!r} the model takes its labels as inputs")
-        return executable, shaped, count
+        return executable, shaped, count, np.empty(0)
 
     def _run(
         self, purpose: str, inputs: Sequence[Array], labels: Array | None, rate: float = 0
     ) -> tuple[Executable, Measurement]:
-        executable, shaped, count = self._filled(purpose, inputs, labels)
-        targets = _joined(executable.inputs[len(self.inputs)])[:count].copy()
+        executable, shaped, count, targets = self._filled(purpose, inputs, labels)
         if purpose == "step":
             executable.inputs[-1][...] = rate
         executable.run()
@@ -315,7 +296,7 @@ class Learner:
     def profile(self, repeats: int = 3) -> list[StepTime]:
         """Each kernel's time in a step on zeros. Its loss is made NaN, so it changes nothing."""
         with self._session.lock:
-            executable, runs = self._program(self._planned, "step"), []
+            executable, runs = self._programs().get(self._planned, "step")[0], []
             for _ in range(repeats):
                 for port in executable.inputs:
                     port[...] = 0
@@ -330,18 +311,18 @@ class Learner:
         ranges: dict[str, tuple[float, float]] = {}
         shapes = tuple(
             (spec.shape[0] if spec.shape and isinstance(spec.shape[0], int) else 1, *shape[1:])
-            for spec, shape in zip(self.inputs, shaped.request.examined.shapes, strict=True)
+            for spec, shape in zip(self.inputs, shaped.shapes, strict=True)
         )
-        single = replace(shaped.request, examined=Examine(self._prepared, shapes), paged=False)
-        calibrating = replace(shaped, request=single, programs={})
-        executable = self._program(calibrating, "calibrate")
+        single = replace(shaped.request, examined=replace(shaped.request.examined, shapes=shapes))
+        executable, facts = self._programs().get(
+            replace(shaped, request=single, loaded={}), "calibrate"
+        )
         for batch in batches:
             for first in range(0, len(batch[0]), shapes[0][0]):
                 for port, array in zip(executable.inputs, batch, strict=True):
                     port[...] = np.resize(array[first : first + len(port)], port.shape)
                 executable.run()
-                names = calibrating.programs["calibrate"][1]["names"]
-                for name, (low, high) in zip(names, executable.outputs, strict=True):
+                for name, (low, high) in zip(facts["names"], executable.outputs, strict=True):
                     seen = ranges.get(name, (math.inf, -math.inf))
                     ranges[name] = min(seen[0], float(low)), max(seen[1], float(high))
         return ranges
@@ -369,7 +350,9 @@ class Learner:
                     state.flush()
                     target = str(Path(path).absolute())
                     self._compiler.ask(
-                        Export(self._prepared, target, state.name, dict(metadata), ranges)
+                        Export(
+                            self._programs().prepared, target, state.name, dict(metadata), ranges
+                        )
                     )
             except OSError as error:
                 raise InputError(
@@ -377,11 +360,18 @@ class Learner:
                 ) from None
 
     def close(self) -> None:
-        self._shaped.clear()
-        self._main = self._store = None
+        self._main = self._made = None
         self._session = Session(self._session.threads)
 
 
 def _joined(port: Array) -> Array:
     """A step's inputs are [micro-batches, samples, ...]."""
     return port.reshape(-1, *port.shape[2:])
+
+
+def _place(ports: Sequence[Array], arrays: Sequence[Array]) -> None:
+    for port, array in zip(map(_joined, ports), arrays, strict=False):
+        if port.size == array.size:
+            port[...] = array.reshape(port.shape)
+        else:  # Padding repeats a real sample, which cannot overflow where zeros might.
+            port[: len(array)], port[len(array) :] = array, array[0]

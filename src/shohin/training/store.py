@@ -81,14 +81,13 @@ class Store:
                 _move(self._first.pop(name), variables[name])
         return variables[name]
 
-    def page_to(self, folder: Path | None) -> None:
-        """Keep the moments in files there, or in memory for None. Programs must be bound anew."""
-        if (folder is None) != (self.folder is None):
-            self.folder, variables = folder, self._session.variables
-            for name in filter(variables.__contains__, self.moment_names):
-                old, variables[name] = variables[name], self._allocate(name)
-                _move(old, variables[name])
-                old.release()
+    def page_to(self, folder: Path) -> None:
+        """Keep the moments in files there from now on. Programs must be loaded anew."""
+        self.folder, variables = folder, self._session.variables
+        for name in filter(variables.__contains__, self.moment_names):
+            old, variables[name] = variables[name], self._allocate(name)
+            _move(old, variables[name])
+            old.release()
 
     @contextmanager
     def tensor(self, name: str) -> Iterator[Array]:

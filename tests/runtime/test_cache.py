@@ -1,0 +1,97 @@
+"""The cache may be damaged, shared or unwritable, and the answer is still right."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import shohin
+from shohin.runtime import cache
+from tests import networks
+from tests.runtime.test_model import X, expected
+from tests.support import assert_close
+
+SCRIPT = """
+import sys, numpy as np, shohin
+y = shohin.load(sys.argv[1]).run(np.ones((2, 200), np.float32))["y"]
+print(float(y.sum()), *{"llvmlite", "onnx", "shohin.graph"} & sys.modules.keys())
+"""
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOHIN_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "net.onnx").write_bytes(networks.dense())
+    return tmp_path / "net.onnx"
+
+
+def start(path):
+    return subprocess.Popen([sys.executable, "-c", SCRIPT, path], stdout=subprocess.PIPE, text=True)
+
+
+def test_processes_share_it_and_a_cached_start_imports_no_compiler(path):
+    cold = [process.communicate()[0].split() for process in [start(path), start(path)]]
+    total, *imported = start(path).communicate()[0].split()
+    assert not imported and any("llvmlite" in each for each in cold)
+    assert {each[0] for each in cold} == {total}
+    assert float(total) == pytest.approx(expected(np.ones((2, 200), np.float32)).sum(), rel=1e-5)
+    assert cache.cache_folder().stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("suffix", [".entry", ".weights"])
+@pytest.mark.parametrize("damage", ["overwritten", "cut", "removed"])
+def test_damage_means_compiling_again(path, suffix, damage):
+    shohin.load(path).run(X)
+    files = list(cache.cache_folder().glob("*" + suffix))
+    assert files
+    for file in files:
+        contents = file.read_bytes()
+        half = contents[: len(contents) // 2]
+        file.write_bytes(half if damage == "cut" else half.ljust(len(contents), b"\x3f"))
+        if damage == "removed":
+            file.unlink()
+    assert_close(shohin.load(path).run(X)["y"], expected())
+
+
+@pytest.mark.parametrize("trouble", ["a file in its place", "open to others"])
+def test_an_unusable_folder_is_passed_over(path, trouble):
+    folder = path.parent / "cache" / f"user-{os.geteuid()}"
+    if trouble == "open to others":
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+    else:
+        folder.parent.touch()
+    assert_close(shohin.load(path).run(X)["y"], expected())
+    assert not cache.cache_folder().is_relative_to(path.parent)
+
+
+def test_a_replaced_file_is_a_new_model_and_the_old_one_lives_on(path):
+    shohin.load(path).run(X)
+    old = shohin.load(path)
+    path.with_suffix(".new").write_bytes(networks.dense(seed=1))
+    path.with_suffix(".new").replace(path)
+    assert_close(shohin.load(path).run(X)["y"], expected(seed=1))
+    assert_close(old.run(X[:2])["y"], expected(X[:2]))
+
+
+def test_a_file_written_over_is_noticed(path):
+    os.utime(path, (1, 1))
+    model = shohin.load(path)
+    path.write_bytes(networks.dense(seed=1))
+    with pytest.raises(shohin.ModelError, match="has changed"):
+        model.run(X)
+    assert_close(shohin.load(path).run(X)["y"], expected(seed=1))
+
+
+def test_shapes_share_their_weights_and_the_folder_is_bounded(path, monkeypatch):
+    model = shohin.load(path)
+    for rows in (2, 3, 4):
+        model.run(X[:rows])
+    assert len(list(cache.cache_folder().glob("*.weights"))) == 1
+    monkeypatch.setattr(cache, "MOST_FILES", 2)
+    monkeypatch.setattr(cache, "_RECENT_SECONDS", -5)
+    monkeypatch.setattr(cache, "_next_pruning", 0.0)
+    assert_close(model.run(X)["y"], expected())
+    assert len(list(cache.cache_folder().iterdir())) == 2

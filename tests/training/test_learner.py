@@ -1,0 +1,128 @@
+"""What is trained, and that no way of taking a step changes its mathematics."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import shohin
+from shohin.compiler.requests import Choices
+from shohin.runtime.session import Executable
+from shohin.training.budget import Search
+from tests import networks
+from tests.support import assert_close
+
+
+def with_choices(monkeypatch, choices):
+    monkeypatch.setattr(Search, "fastest", lambda search: search.candidate(choices))
+
+
+def probabilities(path, x):
+    session = onnxruntime.InferenceSession(path)
+    return np.concatenate([session.run(None, {"x": sample[None]})[0] for sample in x])
+
+
+@pytest.mark.parametrize("batch", [1, "batch"])
+@pytest.mark.parametrize(
+    "choices",
+    [Choices(2), Choices(1, False, False), Choices(0, segments=2), Choices(2, segments=4)],
+)
+def test_every_plan_gives_the_same_gradients(monkeypatch, batch, choices):
+    model, (x, y) = networks.classifier(batch, dropout=True), networks.images(3)
+    expected = shohin.Trainer(model, batch_size=4).gradients(x, y)
+    with_choices(monkeypatch, choices)
+    trainer = shohin.Trainer(model, batch_size=4)
+    for name, found in trainer.gradients(x, y).items():
+        assert_close(found, expected[name])
+    assert trainer.plan.micro_batch == (choices.micro_batch or 4)
+
+
+def test_recomputation_and_freezing_shrink_the_arena(monkeypatch):
+    model = networks.classifier(side=64, depth=10)
+    with_choices(monkeypatch, Choices())
+    whole, frozen = (shohin.Trainer(model, train=each).plan.arena for each in ("all", "last:2"))
+    with_choices(monkeypatch, Choices(segments=4))
+    assert shohin.Trainer(model).plan.arena < 0.8 * whole and frozen < 0.5 * whole
+
+
+@pytest.mark.parametrize(
+    ("train", "names"),
+    [
+        ("head", {"dense", "shift"}),
+        ("last:2", {"w3", "b3", "dense", "shift"}),
+        ("bias", {"b0", "b1", "b2", "b3", "shift"}),
+        (["w[12]", "sh*"], {"w1", "w2", "shift"}),
+    ],
+)
+def test_chosen_weights_get_their_own_gradients(train, names):
+    model, (x, y) = networks.classifier(), networks.images(8)
+    expected = shohin.Trainer(model).gradients(x, y)
+    found = shohin.Trainer(model, train=train).gradients(x, y)
+    assert set(found) == names
+    for name in names:
+        assert_close(found[name], expected[name])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train": "last:9"}, "5 layers with weights"),
+        ({"train": "lora:x"}, "lora:N"),
+        ({"train": ["dence"]}, "'dence' matches no parameter.*'dense'"),
+        ({"loss": "output:cost"}, "names no output"),
+        ({"batch_norm": "train"}, "has none"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(shohin.InputError, match=message):
+        shohin.Trainer(networks.classifier(), **options).weights()
+
+
+@pytest.mark.parametrize("options", [{"train": "lora:2"}, {"train": "lora:3", "classes": 16}])
+def test_the_export_computes_what_was_trained(tmp_path, options):
+    (x, y), optimizer = networks.images(8), shohin.Adam(0.01)
+    trainer = shohin.Trainer(networks.classifier(), optimizer=optimizer, **options)
+    losses = [trainer.step(x, y) for _ in range(10)]
+    assert "w1.lora_a" in trainer.weights() and losses[-1] < 0.9 * losses[0]
+    trainer.export(tmp_path / "tuned.onnx")
+    found = probabilities(tmp_path / "tuned.onnx", x)
+    assert found.shape == (8, options.get("classes", 6))
+    assert -np.log(found[np.arange(8), y]).mean() == pytest.approx(trainer.step(x, y), rel=1e-4)
+
+
+def test_a_step_that_is_not_finite_changes_nothing():
+    x, y = networks.images(8)
+    trainer, twin = (shohin.Trainer(networks.classifier(dropout=True)) for _ in range(2))
+    with pytest.raises(shohin.InputError, match=r"loss is|NaN"):
+        trainer.step(x * np.float32(5e37), y)
+    assert [trainer.step(x, y) for _ in range(3)] == [twin.step(x, y) for _ in range(3)]
+
+
+def test_a_step_is_one_native_call(monkeypatch):
+    with_choices(monkeypatch, Choices(2))
+    trainer, calls, run = shohin.Trainer(networks.classifier()), [], Executable.run
+    monkeypatch.setattr(Executable, "run", lambda self: calls.append(run(self)))
+    trainer.step(*networks.images(8))
+    assert len(calls) == 1
+
+
+def test_a_frozen_prefix_is_computed_once_for_each_sample(monkeypatch):
+    model, data, prefixes, run = (
+        networks.classifier(width=32),
+        networks.images(20),
+        [],
+        Executable.run,
+    )
+
+    def counted(self):
+        prefixes.append(len(self.program.inputs) == 1)
+        return run(self)
+
+    monkeypatch.setattr(Executable, "run", counted)
+    reusing, plain = (shohin.Trainer(model, train="last:2") for _ in range(2))
+    reusing.fit(data, epochs=4)
+    assert sum(prefixes) == 3
+    monkeypatch.setattr("shohin.training.learner.has_room", lambda folder, size: False)
+    plain.fit(data, epochs=4)
+    assert sum(prefixes) == 3
+    for name, array in plain.weights().items():
+        np.testing.assert_array_equal(reusing.weights()[name], array)
