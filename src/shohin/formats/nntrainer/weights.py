@@ -97,8 +97,8 @@ def read_weights(file: ModelFile, weights: Sequence[Weight]) -> tuple[dict[str, 
     """
     needed = sum(weight.size for weight in weights) * FLOAT.itemsize
     rest = len(file.contents) - needed
-    if rest not in (0, _COUNTERS) and file.contents[needed : needed + 4] != b"adam":
-        pointer = file.contents[:23] == b"version https://git-lfs"
+    if rest not in (0, _COUNTERS) and bytes(file.contents[needed : needed + 4]) != b"adam":
+        pointer = bytes(file.contents[:23]) == b"version https://git-lfs"
         cause = "is cut short, or is another model's" if rest < 0 else "is another model's"
         raise ModelError(
             f"the layers have {needed} bytes of weights, but {file.name} has {len(file.contents)}: "
