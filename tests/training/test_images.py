@@ -74,6 +74,9 @@ def test_layouts_normalisation_and_quantised_inputs():
     assert_array_equal(feed(3, 8, 12, dtype="uint8").convert(image), np.rint(plain * 255))
     quantized = feed(3, 8, 12, dtype="int8", quantization=Quantization((1 / 255,), (-128,)))
     assert_array_equal(quantized.convert(image), np.rint(plain * 255) - 128)
+    for zero_point in (-128, 0):  # Such inputs mean 0..255 and -128..127.
+        coarse = feed(3, 8, 12, dtype="int8", quantization=Quantization((1.0,), (zero_point,)))
+        assert_array_equal(coarse.convert(image), np.rint(plain * 255) - 128)
     with pytest.raises(InputError, match="normalize is for 3 channels"):
         feed(1, 8, 12, preprocessing=parse_normalize("imagenet")).convert(image)
 

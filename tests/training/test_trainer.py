@@ -90,10 +90,14 @@ def test_step_takes_what_people_have(model):
     assert_equal(trainer.gradients(X[1], 1), trainer.gradients(X[1:2], Y[1:2]))
 
 
+def test_a_batch_may_be_larger_than_batch_size(model):
+    trainer = Trainer(model)
+    assert trainer.evaluate((X, Y)).loss == pytest.approx(trainer.step(X, Y), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        (X[:9], Y[:9], "9 samples, but batch_size is 8"),
         (X[:4], Y[:3], r"4 samples, but y has shape \[3\]"),
         (X[:4], None, "needs labels"),
         (X[:0], Y[:0], "no samples"),

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from shohin.cli.bench import bench
+from shohin.cli.compile import collect, compile_model
 from shohin.cli.demo import demo
 from shohin.cli.fit import fit
 from shohin.cli.inspect import inspect
@@ -50,7 +51,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, run, fit, plan, inspect, bench],
+    commands=[demo, run, fit, plan, inspect, bench, compile_model, collect],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="shohin", prog_name="shohin")

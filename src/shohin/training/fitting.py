@@ -108,7 +108,11 @@ class _Run:
     def run(self) -> History:
         self._start()
         position = self._position
-        with HeldSignals(enabled=self._folder is not None) as signals:
+        with ExitStack() as stack:
+            signals = stack.enter_context(HeldSignals(enabled=self._folder is not None))
+            if self._request.epochs - len(position.epochs) > 1:
+                samples = len(self._training) + len(self._held or ())
+                stack.enter_context(self._learner.repeating(samples))
             while len(position.epochs) < self._request.epochs and signals.received is None:
                 if not (self._train_epoch(signals) and self._finish_epoch(signals)):
                     self._save()

@@ -23,16 +23,17 @@ from shohin.compiler.client import Compiler
 from shohin.compiler.description import Description
 from shohin.compiler.identity import ModelLike
 from shohin.errors import InputError
-from shohin.specs import Array, Shape, format_shape
+from shohin.specs import Array, Shape
 from shohin.training import tensorfile
 from shohin.training.data import images
+from shohin.training.data.batches import batch_shapes, convert_batch
 from shohin.training.data.disk import scratch_file
 from shohin.training.data.examples import BatchBuffers, Examples, loading_bytes
-from shohin.training.data.inputs import Extents, Feed, as_array, extents_of
+from shohin.training.data.inputs import Extents, Feed, extents_of
 from shohin.training.data.labels import Target, find_class_names, knows_all
 from shohin.training.data.opening import Opener
 from shohin.training.data.order import Shuffle
-from shohin.training.data.records import Records, in_model_order
+from shohin.training.data.records import Records
 from shohin.training.learner import Learner
 from shohin.training.metadata import Usage
 from shohin.training.options import Options
@@ -48,7 +49,7 @@ _CALIBRATION_STEPS = 4  # Without a data set, copies of this many recent batches
 
 def describe(model: ModelLike, budgeted: bool) -> Description:
     """Under a budget, even parsing the model is left to a child process."""
-    return Compiler(model, isolated=budgeted, with_classes=True).description
+    return Compiler(model, isolated=True if budgeted else None, with_classes=True).description
 
 
 class Session:
@@ -81,14 +82,21 @@ class Session:
 
         `choices` come from a checkpoint, whose state the caller loads next.
         """
-        if pictures:
-            images.load_decoders()
         shapes = [
             () if feed.spec.shape == () else (self.options.batch_size, *sample)
             for feed, sample in zip(self.feeds, samples, strict=False)
         ]
+        return self._ready(shapes, pictures, choices)
+
+    def _ready(
+        self, shapes: list[Shape], pictures: bool, choices: dict[str, Any] | None = None
+    ) -> Learner:
+        if pictures:
+            images.load_decoders()
         reserve = loading_bytes(self.feeds, shapes, pictures)
-        if choices is not None or (reserve > self._reserve and self.options.memory is not None):
+        # Without a budget the reserve only informs the plan, so it is not worth moving state for.
+        matters = self.options.memory is not None or (self._shapes is None and not self.changed)
+        if choices is not None or (reserve > self._reserve and matters):
             self._replan(shapes, max(reserve, self._reserve), choices)
         elif shapes != self._shapes:
             self.learner.prepare(shapes)
@@ -98,7 +106,7 @@ class Session:
     def planned(self, pictures: bool = False) -> Learner:
         """The learner as it is prepared now, or else for the shapes that the model states."""
         if self._shapes is not None:
-            return self.ready([shape[1:] for shape in self._shapes], pictures)
+            return self._ready(self._shapes, pictures)
         return self.ready([feed.stated_shape() for feed in self.feeds], pictures)
 
     def _replace(self, choices: dict[str, Any] | None = None) -> None:
@@ -216,28 +224,9 @@ class Session:
 
     def batch(self, x: Any, y: Any) -> tuple[Learner, list[Array], Array | None]:
         """A caller's own batch, converted, and the learner made ready for it."""
-        given = [as_array(each) for each in in_model_order(x, self.description.inputs)]
-        pairs = list(zip(self.feeds, given, strict=True))
-        single = all(feed.lacks_batch_axis(array.shape) for feed, array in pairs)
-        inputs = [feed.convert_batch(array[None] if single else array) for feed, array in pairs]
-        count = next((len(array) for array in inputs if array.ndim), 1)
-        if count > self.options.batch_size:
-            raise InputError(
-                f"the batch has {count} samples, but batch_size is {self.options.batch_size}"
-            )
-        target, labels = self._target(), None
-        if target is None and y is not None:
-            raise InputError(f"the loss {self.options.loss!r} is the model's own and takes no y")
-        if target is not None:
-            if y is None:
-                raise InputError(f"the loss {self.options.loss!r} needs labels, y")
-            rows = as_array(y)
-            rows = rows[None] if count == 1 and rows.shape[:1] != (1,) else rows
-            if rows.shape[:1] != (count,):
-                shape = format_shape(rows.shape)
-                raise InputError(f"the batch has {count} samples, but y has shape {shape}")
-            labels = np.stack([target.encode(row) for row in rows])
-        return self.ready([array.shape[1:] for array in inputs], False), inputs, labels
+        inputs, labels = convert_batch(self.feeds, self._target(), self.options.loss, x, y)
+        shapes = batch_shapes(self.feeds, inputs, self.options.batch_size, labels is None)
+        return self._ready(shapes, False), inputs, labels
 
     def _opener(self, columns: Sequence[str] | None = None) -> Opener:
         options = self.options

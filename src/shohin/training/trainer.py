@@ -131,7 +131,7 @@ class Trainer:
     def step(self, x: Any, y: Any = None) -> float:
         """Update the weights once, and return the loss before the update.
 
-        `x` is as for `Model.run`, with up to `batch_size` samples.
+        `x` is as for `Model.run`. A batch of more than `batch_size` gets a plan of its own.
         """
         session = self._session
         rate = session.options.rate * session.options.schedule.scale(self._steps, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -112,7 +112,7 @@ class Feed:
         self.spec = spec
         whole = spec.shape if shape is None else shape
         self.extents = None if whole is None else extents_of(whole[1:])  # Of one sample.
-        self.preprocessing = preprocessing or Preprocessing()
+        self.preprocessing = preprocessing or _default_preprocessing(spec)
         self._normalized = self.preprocessing != Preprocessing(size=self.preprocessing.size)
         self.channel_axis = _channel_axis(self.extents)
         self.channels = 1
@@ -259,6 +259,15 @@ class Feed:
         if ready and not self.is_image(array[0]):
             return self.typed(array)
         return np.stack([self.convert(sample) for sample in array])
+
+
+def _default_preprocessing(spec: TensorSpec) -> Preprocessing:
+    """0..1, unless the input is quantised in steps of about 1, which would leave two levels."""
+    scheme = spec.quantization
+    if scheme is None or spec.dtype.kind not in "iu" or min(scheme.scale) < 0.5:
+        return Preprocessing()
+    lowest = (np.iinfo(spec.dtype).min - scheme.zero_point[0]) * scheme.scale[0]
+    return replace(_NORMALIZATIONS["bytes"], mean=(-lowest / 255,))
 
 
 def _channel_axis(extents: Extents | None) -> int | None:
