@@ -6,7 +6,6 @@ import sys
 import time
 from collections import deque
 from contextlib import ExitStack
-from statistics import median
 from typing import Any
 
 import click
@@ -75,7 +74,7 @@ class Progress:
 
     @property
     def step_seconds(self) -> float | None:
-        return median(self._times) if self._times else None
+        return sorted(self._times)[len(self._times) // 2] if self._times else None
 
     def __call__(self, event: dict[str, Any]) -> None:
         kind = event["event"]
