@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from shohin.graph import ops
 from shohin.graph.composites import Dropout, Softmax
 from shohin.graph.core import Primitive, Value, ancestors, replay
@@ -50,6 +52,19 @@ def class_axis(output: Value, classes: int | None) -> int:
     softmax = _final(output, lambda operation: isinstance(operation, Softmax))
     if softmax is not None and isinstance(softmax.operation, Softmax):
         classes = softmax.shape[softmax.operation.axis]
+        # Where extents tie, see where the views in between take the softmax's own axis.
+        marks = ops.along_axis(
+            ops.constant(np.arange(classes), softmax.dtype), softmax.operation.axis, softmax.rank
+        )
+        mapping = {softmax: ops.broadcast(marks, softmax.shape)}
+        moved = replay(ancestors([output], stop=mapping.__contains__), mapping)[output].array
+        for axis in range(1, output.rank):
+            if (
+                moved is not None
+                and output.shape[axis] == classes
+                and np.diff(moved, axis=axis).any()
+            ):
+                return axis
     long_axes = [axis for axis in range(1, output.rank) if output.shape[axis] > 1]
     # Where two fit, images have their channels first and sequences their features last.
     preferred = long_axes if output.rank > 3 else long_axes[::-1]

@@ -1,25 +1,31 @@
-"""From a generated function to an object file."""
+"""From generated functions to object files."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
-from functools import cache
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import binding
+from llvmlite.binding import ffi
 
 from shohin.codegen.target import Target
 
-# A fork in the middle of a compilation would leave LLVM's own lock held in the child.
+_MOST_THREADS = 4  # Python cannot write functions faster than these compile them.
+
+# A fork in the middle of a compilation would leave LLVM's own locks held in the child.
 _lock = threading.Lock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
+_idle_machines: dict[Target, list[Any]] = {}
 
 
-@cache
-def _machine(target: Target) -> Any:
+def _new_machine(target: Target) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     features = [f"+{name}" for name in sorted(target.features)]
@@ -34,18 +40,50 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _emit(text: str, target: Target, assembly: bool) -> Any:
-    with _lock, binding.create_context() as context:
-        machine = _machine(target)
-        header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-        with binding.parse_assembly(header + text, context) as module:
-            module.verify()  # LLVM ends the process on anything it has not verified.
-            return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+@contextmanager
+def _parsed(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
+    """A module, in a context and with a target machine that no other thread is using."""
+    idle = _idle_machines.setdefault(target, [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(target)
+    header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    with (
+        binding.create_context() as context,
+        binding.parse_assembly(header + text, context) as module,
+    ):
+        module.verify()  # LLVM ends the process on anything it has not verified.
+        yield machine, module
+    idle.append(machine)
+
+
+def _object(text: str, target: Target) -> bytes:
+    # llvmlite locks around every call, though LLVM needs no lock between separate contexts and
+    # machines. Where the bare function can be reached, the slow part runs in parallel.
+    emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    with _parsed(text, target) as (machine, module), ffi.OutputString() as error:
+        if emit is None:
+            return bytes(machine.emit_object(module))
+        if not (buffer := emit(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        contents = ctypes.string_at(start, size)
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return contents
+
+
+def compile_objects(texts: Iterable[str], target: Target) -> list[bytes]:
+    """Each text starts compiling as soon as it has been written."""
+    with _lock, ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+        return list(pool.map(lambda text: _object(text, target), texts))
 
 
 def compile_object(text: str, target: Target) -> bytes:
-    return bytes(_emit(text, target, assembly=False))
+    with _lock:
+        return _object(text, target)
 
 
 def compile_assembly(text: str, target: Target) -> str:
-    return str(_emit(text, target, assembly=True))
+    with _lock, _parsed(text, target) as (machine, module):
+        return str(machine.emit_assembly(module))

@@ -24,7 +24,9 @@ from shohin.specs import Array
 
 _SHARED_BYTES = 32768  # A larger constant is stored apart, for all programs to share.
 PAGED_CHUNK = 1 << 17  # Elements of a paged variable that are updated before they are released.
+_KEPT_OBJECTS = 1024
 
+_recent_objects: dict[Kernel, bytes] = {}
 SaveWeights = Callable[[memoryview], str]  # Stores a constant, and gives its name.
 
 
@@ -32,9 +34,15 @@ def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-@lru_cache(maxsize=2048)
-def _kernel_object(kernel: Kernel) -> bytes:
-    return llvm.compile_object(kernel.source(), kernel.machine.target)
+def _kernel_objects(kernels: Collection[Kernel], target: Target) -> list[bytes]:
+    found = {kernel: _recent_objects.pop(kernel, b"") for kernel in kernels}
+    missing = [kernel for kernel in kernels if not found[kernel]]
+    compiled = llvm.compile_objects((kernel.source() for kernel in missing), target)
+    found.update(zip(missing, compiled, strict=True))
+    _recent_objects.update(found)
+    for kernel in list(_recent_objects)[:-_KEPT_OBJECTS]:
+        _recent_objects.pop(kernel, b"")
+    return list(found.values())
 
 
 @lru_cache(maxsize=8)
@@ -141,10 +149,8 @@ def assemble(planned: Planned, save: SaveWeights, paged: Collection[str] = ()) -
             if isinstance(step, Jump):
                 jumps[len(steps)] = step.target
             steps += assembler.steps(step)
-        objects = [
-            *map(_kernel_object, assembler.kernels),
-            *_scheduler_objects(planned.machine.target),
-        ]
+        target = planned.machine.target
+        objects = _kernel_objects(assembler.kernels, target) + _scheduler_objects(target)
     code, (*entries, driver, worker) = linker.link(objects)
     for number, each in enumerate(steps):
         if each.kind == abi.KERNEL:

@@ -43,7 +43,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Choices:
-    """How a step is carried out. These change only time, memory and the order of rounding."""
+    """How a step is carried out. These change only time, memory and the order of rounding.
+
+    Checkpoints store the fields by name: add new ones with defaults, and rename none.
+    """
 
     micro_batch: int = 0  # Samples at a time; 0 for the whole batch.
     winograd: bool = True

@@ -104,8 +104,7 @@ def rescale(x: Value, multiplier: Multiplier, rectified: bool = False) -> Value:
     """
     if np.any(multiplier.exponent > 0):
         x = x << _operand(np.maximum(multiplier.exponent, 0), INT32)
-    product = ops.cast(x, INT64) * _operand(multiplier.mantissa, INT64)
-    high = ops.cast((product + 2**30) >> 31, INT32)
+    high = ops.elementwise("high_product", x, _operand(multiplier.mantissa, INT32))
     return _shift_to_nearest(high, np.maximum(-multiplier.exponent, 0), not rectified)
 
 

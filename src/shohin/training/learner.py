@@ -48,7 +48,6 @@ class Learner:
         *,
         loss: str,
         optimizer: OptimizerSettings,
-        batch_size: int,
         train: str | Sequence[str],
         classes: int | None,
         memory: int | None,
@@ -70,7 +69,7 @@ class Learner:
         self._task = Task(
             loss, optimizer, what, classes, batch_norm == "train", seed, clip_norm, from_scratch
         )
-        self._batch_size, self._sum_over_batch = batch_size, sum_over_batch
+        self._sum_over_batch = sum_over_batch
         self._budget, self._reserve, self._folder = memory, reserve, folder
         self._fixed = dict(choices) if choices else None
         self._session = Session(thread_count(threads))
@@ -164,7 +163,7 @@ class Learner:
 
     @property
     def plan(self) -> Plan:
-        return self._programs().report(self._planned, self._batch_size)
+        return self._programs().report(self._planned)
 
     @contextmanager
     def repeating(self, samples: int) -> Iterator[None]:

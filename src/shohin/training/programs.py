@@ -115,7 +115,8 @@ class Programs:
             shaped.loaded[purpose, after_prefix] = executable, answer.facts
         return shaped.loaded[purpose, after_prefix]
 
-    def report(self, shaped: Shaped, batch_size: int) -> Plan:
+    def report(self, shaped: Shaped) -> Plan:
+        batch_size = shaped.shapes[0][0] if shaped.shapes and shaped.shapes[0] else 1
         found, facts = shaped.candidate, self.get(shaped, "step")[1]
         timeline = facts["timeline"]
         fullest = int(np.argmax(np.sum(list(timeline.values()), axis=0)))

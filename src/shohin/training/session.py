@@ -66,6 +66,7 @@ class Session:
         self.class_names = recorded.class_names if options.classes is None else None
         self.changed = False  # Whether the weights or the optimiser have moved since loading.
         self.buffers = BatchBuffers()
+        self.spare = 0  # Bytes of the budget that the caller has asked for.
         self._reserve = 0
         self._shapes: list[Shape] | None = None  # What the learner is prepared for.
         self._trained_on: Examples | None = None
@@ -93,7 +94,7 @@ class Session:
     ) -> Learner:
         if pictures:
             images.load_decoders()
-        reserve = loading_bytes(self.feeds, shapes, pictures)
+        reserve = loading_bytes(self.feeds, shapes, pictures) + self.spare
         # Without a budget the reserve only informs the plan, so it is not worth moving state for.
         matters = self.options.memory is not None or (self._shapes is None and not self.changed)
         if choices is not None or (reserve > self._reserve and matters):
@@ -150,7 +151,6 @@ class Session:
             self._model,
             loss=options.loss,
             optimizer=options.optimizer,
-            batch_size=options.batch_size,
             train=options.train,
             classes=self.classes,
             memory=options.memory,
@@ -162,6 +162,7 @@ class Session:
             sum_over_batch=options.sum_over_batch,
             folder=options.state if options.state and options.state.is_dir() else None,
             choices=choices,
+            from_scratch=options.from_scratch,
         )
 
     def weights_checksum(self) -> str:
@@ -230,7 +231,9 @@ class Session:
 
     def _opener(self, columns: Sequence[str] | None = None) -> Opener:
         options = self.options
-        return Opener(self.feeds, options.labelled, self._output(), options.label_columns, columns)
+        own, output = self.description.training, self._output()
+        raw = own is not None and own.training_data is not None
+        return Opener(self.feeds, options.labelled, output, options.label_columns, columns, raw)
 
     def _examples(self, records: Records, callback: Callback | None) -> Examples:
         def report(done: int, total: int) -> None:
