@@ -84,7 +84,6 @@ _TRAINING_OPTIONS = [
     ),
     click.option(
         "--schedule",
-        default="constant",
         metavar="KIND[:STEPS[:FACTOR]]",
         help="constant (the default), step, exponential, linear or cosine.",
     ),
@@ -99,8 +98,10 @@ _TRAINING_OPTIONS = [
     click.option(
         "--batch-norm",
         type=click.Choice(["frozen", "train"]),
-        default="frozen",
         help="Keep (the default) or update the stored statistics.",
+    ),
+    click.option(
+        "--from-scratch", is_flag=True, help="Start from an INI file's initialisers, not its .bin."
     ),
     click.option("--val", metavar="X", help="Validation data, or a fraction to hold out."),
     click.option("--labels", type=PATH, metavar="FILE", help="The labels of a .npy or IDX file."),

@@ -16,6 +16,7 @@ from shohin.cli.terminal import check_writable, say, say_json
 @options.model_argument
 @click.argument("data", type=options.PATH, required=False)
 @click.option("-o", "--output", hidden=True, expose_value=False)
+@click.option("--overwrite", is_flag=True, hidden=True, expose_value=False)
 @options.training_options
 def plan(
     model: Path,

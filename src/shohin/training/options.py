@@ -13,7 +13,7 @@ from typing import Any
 from shohin.errors import InputError
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
 from shohin.training.data.inputs import Preprocessing
-from shohin.training.schedules import Schedule
+from shohin.training.schedules import Piecewise, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Options:
     loss: str
     optimizer: OptimizerSettings
     rate: float
-    schedule: Schedule
+    schedule: Schedule | Piecewise
     batch_size: int
     train: str | list[str]
     classes: int | None
@@ -29,6 +29,7 @@ class Options:
     clip_norm: float | None
     sum_over_batch: bool
     seed: int
+    from_scratch: bool
     shapes: dict[str, Shape]
     normalize: Preprocessing | None
     label_columns: tuple[str, ...]
@@ -58,6 +59,7 @@ class Options:
             "batch_norm": self.batch_norm,
             "clip_norm": self.clip_norm,
             "the seed": self.seed,
+            "from_scratch": self.from_scratch or None,
         }
 
 

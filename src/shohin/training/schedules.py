@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from shohin.errors import InputError
+from shohin.specs import TrainingSettings
 
 _DEFAULT_FACTORS = {"constant": 1.0, "step": 0.1, "exponential": 0.1, "linear": 0.0, "cosine": 0.0}
 
@@ -58,6 +60,29 @@ class Schedule:
         progress = (step - self.warmup) / steps
         if self.kind in ("step", "exponential"):
             return math.pow(self.factor, math.floor(progress) if self.kind == "step" else progress)
-        progress = min(progress, 1.0)
+        progress = progress % 1 if self.kind == "cosine_restarts" else min(progress, 1.0)
         left = 1 - progress if self.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.factor + (1 - self.factor) * left
+
+
+@dataclass(frozen=True)
+class Piecewise:
+    """After the warm-up, each factor holds from the step after its boundary."""
+
+    boundaries: tuple[int, ...]
+    factors: tuple[float, ...]
+    warmup: int
+
+    def scale(self, step: int, run_length: int | None) -> float:
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        return (1.0, *self.factors)[bisect_left(self.boundaries, step - self.warmup)]
+
+
+def chosen_schedule(text: str | None, warmup: int, own: TrainingSettings) -> Schedule | Piecewise:
+    """The user's schedule, or else the model file's, or else a constant rate."""
+    if text is not None or own.schedule is None:
+        return Schedule.parse("constant" if text is None else text, warmup)
+    if own.schedule == "piecewise":
+        return Piecewise(own.schedule_steps, own.schedule_factors, warmup)
+    return Schedule(own.schedule, own.schedule_steps[0], own.schedule_factors[0], warmup)

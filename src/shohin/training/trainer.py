@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shohin.errors import InputError
+from shohin.errors import InputError, UnsupportedError
 from shohin.specs import Array, TrainingSettings
 from shohin.training import fitting
 from shohin.training.data.inputs import Normalize, given_shapes, parse_normalize
@@ -21,7 +22,7 @@ from shohin.training.options import (
     whole_number,
 )
 from shohin.training.results import Evaluation, History
-from shohin.training.schedules import Schedule
+from shohin.training.schedules import chosen_schedule
 from shohin.training.session import Session, describe
 
 if TYPE_CHECKING:
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
 class Trainer:
     """Fine-tunes a model, given as a path or as bytes.
 
-    `loss`, `optimizer`, `batch_size`, `train` and fit's `epochs` default to the model file's own
-    settings where it has them, and otherwise to the values below.
+    `loss`, `optimizer`, `batch_size`, `train`, `batch_norm`, `schedule` and fit's `epochs` default
+    to the model file's own settings where it has them, and otherwise to the values below.
 
     Args:
         loss: "cross_entropy" (the default), "mse", "bce", or "output:NAME" where the model
@@ -58,6 +59,7 @@ class Trainer:
         label_column: For tables: the label's heading or its number from 1, or a list of them.
         checkpoint_every: Steps between checkpoints, in place of every five minutes. There is
             always one after each epoch.
+        from_scratch: Start from the model file's initialisers instead of its saved weights.
     """
 
     def __init__(
@@ -74,18 +76,25 @@ class Trainer:
         threads: int | None = None,
         seed: int = 0,
         *,
-        batch_norm: str = "frozen",
+        batch_norm: str | None = None,
         clip_norm: float | None = None,
-        schedule: str = "constant",
+        schedule: str | None = None,
         warmup: int = 0,
         normalize: Normalize | None = None,
         label_column: str | int | Sequence[str | int] | None = None,
         checkpoint_every: int | None = None,
+        from_scratch: bool = False,
     ) -> None:
         # Absolute, because the learner opens it later, perhaps from another working folder.
         source = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
         description = describe(model, budgeted=memory is not None)
         own = description.training or TrainingSettings()
+        if own.refusals:
+            raise UnsupportedError(f"cannot train: {'; '.join(own.refusals)}")
+        for warning in own.warnings:
+            logging.getLogger("shohin").warning("%s", warning)
+        if batch_norm is None:
+            batch_norm = "train" if own.batch_norm else "frozen"
         part = trained_part(train, own)
         if optimizer is None:
             optimizer = default_optimizer(own, part, description.parameters)
@@ -99,7 +108,7 @@ class Trainer:
             loss=(own.loss or "cross_entropy") if loss is None else loss,
             optimizer=optimizer_settings(optimizer),
             rate=float(optimizer.lr),
-            schedule=Schedule.parse(schedule, whole_number("warmup", warmup, 0)),
+            schedule=chosen_schedule(schedule, whole_number("warmup", warmup, 0), own),
             batch_size=whole_number("batch_size", batch_size, 1),
             train=part,
             classes=optional_whole_number("classes", classes, 1),
@@ -107,6 +116,7 @@ class Trainer:
             clip_norm=optional_positive("clip_norm", clip_norm),
             sum_over_batch=own.sum_over_batch and loss in (None, own.loss),
             seed=whole_number("seed", seed, 0),
+            from_scratch=bool(from_scratch),
             shapes=given_shapes(description.inputs, shapes),
             normalize=None if normalize is None else parse_normalize(normalize),
             label_columns=tuple(map(str, label_column or ())),
@@ -204,6 +214,10 @@ class Trainer:
             return session.planned(any(f.channel_axis is not None for f in session.feeds)).plan
         training, _ = session.training_data(data, validation, None)
         return session.ready(training.shapes, training.pictures).plan
+
+    def reserve(self, memory: str | int) -> None:
+        """Leave this much of the budget free from the next step on, for the caller's own use."""
+        self._session.spare = parse_size(memory)
 
     def profile(self, repeats: int = 3) -> list[StepTime]:
         """Each kernel's median time in a training step, in running order. Nothing is updated."""

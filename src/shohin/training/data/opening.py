@@ -42,6 +42,7 @@ class Opener:
     output: Extents | None  # One sample's output, which sizes the labels of a raw file.
     label_columns: Sequence[str] = ()
     feature_order: Sequence[str] | None = None
+    raw: bool = False  # Whether the model names data files, which are raw whatever their suffix.
 
     def open(self, data: Any, with_validation: bool = False) -> tuple[Records, Records | None]:
         """The samples, and if asked for, those that the data itself sets aside for validation."""
@@ -126,7 +127,7 @@ class Opener:
             if len(self.feeds) > 1:
                 raise InputError(f"a table feeds one input, but the model has {len(self.feeds)}")
             return TableRecords(path, self.labelled, self.label_columns, self.feature_order), None
-        if path.suffix.lower() == ".dat":
+        if path.suffix.lower() == ".dat" or self.raw:
             return _RawRecords(path, [feed.extents for feed in self.feeds] + [self.output]), None
         raise InputError(
             f"{path} is not a data set; expected a folder of class folders, "
