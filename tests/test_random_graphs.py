@@ -10,7 +10,7 @@ from tests.random_graphs.builder import random_case
 from tests.random_graphs.judge import complaint, expectations
 from tests.random_graphs.running import problem, settings
 
-SEEDS = range(250)
+SEEDS = range(200)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

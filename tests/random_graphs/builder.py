@@ -16,12 +16,13 @@ from shohin.graph.movement import Barrier
 
 # Around the widths of vectors and register tiles.
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 24, 31, 33, 64, 67, 130]
+CHANNELS = [16, 24, 32, 33, 48, 64, 67]
 NARROW = [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4]
 DTYPES = [np.dtype(each) for each in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f8")]
 DTYPES += [*map(np.dtype, NARROW), *[FLOAT32] * 3]
 BINARY = ["add", "subtract", "multiply"] * 4 + ["divide", "remainder", "power", "maximum"]
 BINARY += ["minimum", "and", "or", "xor", "shift_left", "shift_right"]
-BINARY += ["equal", "not_equal", "less", "less_equal"]
+BINARY += ["high_product", "equal", "not_equal", "less", "less_equal"]
 UNARY = [name for name in FUNCTIONS if name not in {*BINARY, "clip"}] + ["relu"] * 3
 LARGEST = 200_000  # Elements in one value: enough to be cut into tasks.
 
@@ -40,7 +41,9 @@ class Builder:
         self.random = np.random.default_rng(seed)
         self.values, self.inputs, self.variables = [], {}, {}
         self.depth = 0
-        self.only_floats = self.chance(0.5)
+        # A network is mostly layers on images, large enough for Winograd and full register tiles.
+        self.is_network = self.chance(0.2)
+        self.only_floats = self.chance(0.85 if self.is_network else 0.4)
         self.budget = self.choose([60, 2000, 2000, 40_000])
 
     def chance(self, probability):
@@ -56,6 +59,9 @@ class Builder:
         return FLOAT32 if self.only_floats or self.chance(0.4) else self.choose(DTYPES)
 
     def shape(self):
+        if self.is_network:
+            sides = [self.between(6, 24) for _ in range(2)]
+            return [self.between(1, 3), *sides, self.choose(CHANNELS)]
         while True:
             shape = [self.choose(EXTENTS) for _ in range(self.choose([0, 1, 2, 2, 3, 3, 4, 4, 5]))]
             if math.prod(shape) <= self.budget:
@@ -150,10 +156,12 @@ class Builder:
         return ops.where(self.partner(x) < x, self.partner(x), x)
 
     def step_cast(self):
-        x, dtype = self.pick(), self.dtype()
-        if x.dtype.kind in "iu" and self.chance(0.3):
-            return ops.bitcast(x, f"{self.choose('iu')}{x.dtype.itemsize}")
-        return ops.cast(x, dtype)
+        return ops.cast(self.pick(), self.dtype())
+
+    def step_bitcast(self):
+        x, size = self.pick(), self.choose([1, 2, 4, 8])
+        signed = ops.bitcast(ops.cast(x, f"u{size}"), f"i{size}")
+        return ops.cast(signed, x.dtype) if self.only_floats else signed
 
     def step_iota(self):
         x = self.number()
@@ -235,7 +243,7 @@ class Builder:
         return ops.matmul(x, self.fresh([*batch, depth, width], x.dtype, (depth + 1) ** -0.5))
 
     def window(self, spatial):
-        if self.chance(0.4):
+        if self.chance(0.8 if self.is_network else 0.4):
             sizes, strides = [self.choose([1, 3, 3])], [self.choose([1, 1, 2])]
             rank = len(spatial)
             return ops.window(spatial, sizes * rank, strides * rank, padding="same_upper")
@@ -253,7 +261,8 @@ class Builder:
         channels, spatial = x.shape[-1], x.shape[1:-1]
         divisors = [each for each in range(1, channels + 1) if channels % each == 0] or [1]
         groups = self.choose([1, 1, divisors[-1], self.choose(divisors)])
-        others = self.choose(EXTENTS if groups == 1 else [1, 1, 1, 2, 3, 8])
+        widths = CHANNELS if self.is_network else EXTENTS
+        others = self.choose(widths if groups == 1 else [1, 1, 1, 2, 3, 8])
         if self.chance(0.25):
             window = self.window([extent * self.between(1, 2) for extent in spatial])
             x = self.coerce(x, ops.full([x.shape[0], *window.outputs, channels], 0, x.dtype))
@@ -345,6 +354,9 @@ class Builder:
         steps = [name for name in dir(self) if name.startswith("step_")]
         steps += ["step_binary"] * 5 + ["step_unary", "step_transpose", "step_reshape"] * 2
         steps += ["step_conv", "step_matmul", "step_reduce", "step_slice"]
+        if self.is_network:
+            steps += ["step_conv"] * 24 + ["step_binary", "step_unary", "step_pool"] * 8
+            steps += ["step_concat", "step_normalize"] * 4
         while count > 0:
             try:
                 made = getattr(self, self.choose(steps))()

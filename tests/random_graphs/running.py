@@ -6,9 +6,17 @@ from unittest import mock
 import numpy as np
 
 from shohin.compiler.assembly import raw_bytes
+from shohin.kernels.contract import Machine
 from tests.engine import build
 from tests.native import NATIVE_TARGETS
 from tests.random_graphs.judge import complaint, expectations
+
+
+class EagerMachine(Machine):
+    """Cuts even small work into tasks, so that small graphs test the cutting."""
+
+    def task_count(self, cycles, most):
+        return super().task_count(cycles * 1000, most)
 
 
 def settings(seed):
@@ -21,7 +29,10 @@ def settings(seed):
 
 
 def compiled_results(case, target, threads, skipped):
-    with mock.patch.dict(os.environ, SHOHIN_SKIP_REWRITES=skipped):
+    with (
+        mock.patch.dict(os.environ, SHOHIN_SKIP_REWRITES=skipped),
+        mock.patch("tests.engine.Machine", EagerMachine),
+    ):
         executable, session = build(case.graph, threads, NATIVE_TARGETS[target])
     calls = []
     for litter in (0xFF, 0x41):  # No result may depend on what the arena held before.
