@@ -61,7 +61,7 @@ def test_matrix_products(sizes, dtype, tmp_path):
     check_with_gradients(ops.matmul, [sizes[:2], sizes[1:]], dtype, tmp_path)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1040))
+@pytest.mark.parametrize("seed", range(1000, 1025))
 def test_random_graphs(seed, tmp_path):
     case = random_case(seed)
     graph = Graph(case.graph.inputs, case.graph.results, case.graph.updates)

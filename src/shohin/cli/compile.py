@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import platform
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,6 +121,10 @@ def compile_model(
     handle = ModelHandle(model)
     source = read_model(ModelFile(handle.contents, handle.path))
     if train is None:
+        if source.training and source.training.untrained:
+            logging.getLogger("shohin").warning(
+                "%s has no saved weights, so the export has its initialisers' values", model
+            )
         fixed = dict(map(_constant, constants))
         free = [spec for spec in source.inputs if spec.name not in fixed]
         layout = Layout(
