@@ -32,6 +32,8 @@ class Model:
         self._description = self._compiler.description
         self._programs: dict[tuple[Any, ...], Executable] = {}
         self._output_names = [spec.name for spec in self._description.outputs]
+        self._only_input = self._description.inputs[0].name if self._description.inputs else ""
+        self._usual: Executable | None = None  # The last program, if it needs only its one input.
         self._calls = 0
         self._key: Array | None = None
         self.reset_state()
@@ -66,11 +68,23 @@ class Model:
 
         The first call with each new shape compiles, or loads from the cache.
         """
-        arrays, optional = self._checked(inputs)
+        only = inputs.get(self._only_input) if type(inputs) is dict and len(inputs) == 1 else inputs
         with self._session.lock:
-            executable = self._ready(arrays, optional)
+            executable = self._usual
+            # The same call as last time is kept cheap: a tiny model runs in a few microseconds.
+            if (
+                executable is not None
+                and type(only) is np.ndarray
+                and only.shape == (port := executable.inputs[0]).shape
+                and only.dtype is port.dtype
+            ):
+                port[...] = only
+            else:
+                executable = self._ready(*self._checked(inputs))
             executable.run()
-            return dict(zip(self._output_names, map(np.ndarray.copy, executable.outputs)))  # noqa: B905
+            if len(outputs := executable.outputs) == 1:
+                return {self._output_names[0]: outputs[0].copy()}
+            return dict(zip(self._output_names, map(np.ndarray.copy, outputs), strict=True))
 
     def profile(self, inputs: Inputs, repeats: int = 10) -> list[StepTime]:
         """Each kernel's median time over `repeats` calls, in running order."""
@@ -86,20 +100,13 @@ class Model:
 
     def _checked(self, inputs: Inputs) -> tuple[list[Array], tuple[TensorSpec, ...]]:
         specs, optional = self._description.inputs, self._description.optional
-        # The usual calls, made cheap: a tiny model runs in a few microseconds.
-        if len(specs) == 1:
-            only = (
-                inputs.get(specs[0].name) if type(inputs) is dict and len(inputs) == 1 else inputs
-            )
-            if type(only) is np.ndarray and only.dtype == specs[0].dtype:
-                return [only], ()
         named = checking.by_name(inputs, specs, optional)
         given = tuple(spec for spec in optional if spec.name in named)
         return [checking.with_type(spec, named[spec.name]) for spec in (*specs, *given)], given
 
     def _ready(self, arrays: list[Array], optional: tuple[TensorSpec, ...]) -> Executable:
         """The program for these inputs, filled with them."""
-        shapes = tuple([array.shape for array in arrays])
+        shapes = tuple(array.shape for array in arrays)
         answers: tuple[tuple[Shape, str, bytes], ...] = ()
         self._calls += 1
         while True:
@@ -108,9 +115,11 @@ class Model:
             self._programs[key] = executable
             if self._key is not None:
                 self._key[...] = self._calls % 2**32
-            for port, array in zip(executable.inputs, arrays):  # noqa: B905
+            for port, array in zip(executable.inputs, arrays, strict=True):
                 port[...] = array
             if not executable.program.notes["asks"]:
+                plain = len(arrays) == 1 and not (optional or answers) and self._key is None
+                self._usual = executable if plain else None
                 return executable
             executable.run()
             (answer,) = executable.outputs

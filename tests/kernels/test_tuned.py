@@ -73,6 +73,13 @@ def test_convolution(seed):
     check_compiled(with_gradients(layer), *arrays, **options)
 
 
+@pytest.mark.parametrize("columns", [1, 9])
+def test_transposed_convolution_without_overlap(columns):
+    window = ops.window((60, 42), (2, 3), (2, 3))
+    arrays = normal(np.random.default_rng(0), (2, 30, 14, 10), (2, 3, columns, 10))
+    check_compiled(with_gradients(lambda y, w: ops.tanh(ops.conv_transpose(y, w, window))), *arrays)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_winograd(seed):
     random, options = case(seed)

@@ -107,7 +107,7 @@ def test_a_step_is_one_native_call(monkeypatch):
 
 def test_a_frozen_prefix_is_computed_once_for_each_sample(monkeypatch):
     model, data, prefixes, run = (
-        networks.classifier(width=32),
+        networks.classifier(width=32, depth=10),
         networks.images(20),
         [],
         Executable.run,

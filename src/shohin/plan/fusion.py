@@ -28,6 +28,7 @@ from shohin.runtime.abi import ALIGNMENT
 from shohin.specs import dtype_named
 
 MOST_TERMS = 96  # Of one formula: more would spill registers and compile slowly.
+_FEW_COLUMNS = 4
 MOST_VIEWS = 14  # Each takes an address register.
 
 
@@ -120,6 +121,8 @@ class Group:
         if self.anchor is None:
             return can_walk_together(views.union(self.sources, self.assignments))
         rows, columns = self.anchor.rows, self.anchor.columns
+        if columns < _FEW_COLUMNS < rows // 256 and isinstance(expression, Pending):
+            return False  # A map would fill its lanes, where this epilogue could not.
         # A map transposes better than an epilogue does, a lane at a time.
         return all(
             fits_epilogue(view.runs, rows, columns) and (columns == 1 or view.runs[-1][1] in (0, 1))

@@ -42,6 +42,10 @@ def _is_pointwise(window: Window) -> bool:
     return all(axis == Slide(axis.inputs, axis.inputs, 1, 1, axis.dilation) for axis in window.axes)
 
 
+def _tiles_its_input(axis: Slide) -> bool:
+    return axis == Slide(axis.outputs * axis.size, axis.outputs, axis.size, axis.size)
+
+
 def _merge_taps(x: Value, window: Window, groups: int) -> tuple[Value, Window, int]:
     """With few channels, pad for real, so that a row of taps is one run of memory.
 
@@ -150,6 +154,8 @@ class Selection:
                 ops.reshape(x, (-1, x.shape[-1])), ops.reshape(filters, filters.shape[-2:])
             )
             return ops.reshape(product, result.shape)
+        if transposed and groups == 1 and all(_tiles_its_input(axis) for axis in window.axes):
+            return self._upsample(result, x, filters, window)
         if transposed and all(axis.stride == 1 for axis in window.axes):
             filters = ops.slice(filters, [slice(None), *[slice(None, None, -1)] * len(window.axes)])
             mirrored = [
@@ -160,6 +166,15 @@ class Selection:
         if groups == 1 and (order := self._winograd_order(x, filters, window)):
             return self._winograd(result, x, filters, window, order)
         return self._direct(result, x, filters, window, transposed)
+
+    def _upsample(self, result: TensorType, x: Value, filters: Value, window: Window) -> Value:
+        """Where windows do not overlap, each pixel makes its own patch, in one matrix product."""
+        rank, depth = len(window.axes), x.shape[-1]
+        by_depth = ops.reshape(ops.move_axis(filters, -2, 0), (depth, -1))
+        patches = self._matmul(ops.reshape(x, (-1, depth)), by_depth)
+        patches = ops.reshape(patches, (*x.shape[:-1], *window.size, -1))
+        pairs = [each for axis in range(1, rank + 1) for each in (axis, axis + rank)]
+        return ops.reshape(ops.transpose(patches, [0, *pairs, -1]), result.shape)
 
     def _repeat_channels(self, x: Value, times: int) -> Value:
         if times == 1:
