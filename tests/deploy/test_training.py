@@ -138,6 +138,20 @@ def test_a_quantised_model_is_collected_with_data_to_calibrate_on(tmp_path):
     assert before.argmax() != after.argmax() == 7
 
 
+def test_an_ini_file_trains_from_scratch_with_its_own_settings(tmp_path):
+    model = shared_path("nntrainer", "mnist", "mnist.ini")
+    rows = np.fromfile(model.with_name("mnist_trainingSet.dat"), "<f4").reshape(-1, 794)[:24]
+    x, y = rows[:, :784].reshape(-1, 1, 28, 28), rows[:, 784:]
+    flags = ["--train", "head", "--from-scratch", "--batch-size", 8]
+    example = compiled(model, tmp_path, "x86_64", *flags)
+    trainer = Trainer(model, train="head", from_scratch=True, batch_size=8)
+    losses = example.train("state", [x, y])
+    np.testing.assert_allclose(losses, python_losses(trainer, x, y, 8), rtol=1e-4)
+    shohin("collect", model, tmp_path / "state", "-o", tmp_path / "tuned.ini")
+    expected = list(load(tmp_path / "tuned.ini").run(x[:1]).values())
+    assert_close(example.infer([x[:1]], expected, "--state", "state")[0], expected[0])
+
+
 @pytest.fixture
 def trained(tmp_path):
     example = compiled(write_model(tmp_path / "net.onnx"), tmp_path, "x86_64", "--train", "all")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from shohin.deploy.layout import Layout
 
 # Fit's options that decide what one step computes. Data, epochs and the schedule are the caller's.
-_STEP_OPTIONS = {"batch_size", "classes", "loss", "batch_norm", "seed"}
+_STEP_OPTIONS = {"batch_size", "classes", "loss", "batch_norm", "seed", "from_scratch"}
 _STEP_OPTIONS |= {"optimizer", "lr", "momentum", "weight_decay", "clip_norm"}
 
 

@@ -30,7 +30,9 @@ def _read(path: Path) -> tuple[str, dict[str, Any], dict[str, Array]]:
             dtype, shape = dtype_named(tensor["dtype"]), tensor["shape"]
             array = np.frombuffer(contents, dtype, math.prod(shape), tensor["offset"])
             weights[name] = array.reshape(shape).transpose(np.argsort(trained["order"])).copy()
-        return manifest["model"], {name: manifest["trainer"][name] for name in _SETTINGS}, weights
+        settings = {name: manifest["trainer"][name] for name in _SETTINGS}
+        settings["from_scratch"] = manifest["trainer"].get("from_scratch", False)
+        return manifest["model"], settings, weights
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None
 

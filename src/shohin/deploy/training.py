@@ -49,6 +49,7 @@ class _Exporter:
             options.batch_norm == "train",
             options.seed,
             options.clip_norm,
+            options.from_scratch,
         )
         examined = Examine(Prepare(task, self.shapes), self.shapes)
         self.model = self.compiler.trainable(examined.prepared)
@@ -110,6 +111,7 @@ class _Exporter:
                 "batch_size": options.batch_size,
                 "batch_norm": options.batch_norm,
                 "seed": options.seed,
+                "from_scratch": options.from_scratch,
                 "shapes": options.shapes,
             },
             "trained": {
