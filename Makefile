@@ -8,7 +8,7 @@ demo: .venv/installed-
 	$(BIN)/shohin demo
 
 test: .venv/installed-$(EXTRAS)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

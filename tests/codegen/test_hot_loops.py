@@ -23,11 +23,12 @@ from tests.native import map_source
 
 EVERY_TARGET = TARGETS | {
     "cortex-a53": named_target("aarch64-linux", "cortex-a53"),
+    "cortex-a76": named_target("aarch64-linux", "cortex-a76"),
     "alderlake": named_target("x86_64-linux", "alderlake"),
     "cascadelake": named_target("x86_64-linux", "cascadelake"),
 }
 # Multiplications at a target's full width.
-MULTIPLIES = r"v?(mulps|fmadd\d+ps|pmaddwd|pdpwssd)\s.*%{}mm|(fmla|smlal2?)\sv\d+\.4s"
+MULTIPLIES = r"v?(mulps|fmadd\d+ps|pmaddwd|pdpwssd|pdpbusd)\s.*%{}mm|(fmla|smlal2?|sdot)\sv\d+\.4s"
 SCALAR = r"v?(mul|fmadd\d+)ss|(fmadd|fmul|fmla)\ss\d"
 VECTOR_SPILL = r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\s[qds]\d+,.*\[sp"
 
@@ -44,7 +45,13 @@ def product(rows, dtype="f4"):
     return a, b, ops.matmul(a, b)
 
 
+def quantised():
+    x, weights = ops.argument([120, 384], "i1"), ops.constant(np.eye(384, dtype="i2"))
+    return x, ops.matmul(ops.cast(x, "i2") - 3, weights)
+
+
 LAYERS = {
+    "quantised": quantised,
     "matrix product": lambda: product(120),
     "one row": lambda: product(1),
     "integer product": lambda: product(120, "i2"),
@@ -100,9 +107,6 @@ def test_hot_loops_are_vector_code_without_spills(layer, name):
         summary = Counter(line.split()[0] for line in loop)
         assert count(multiplies(EVERY_TARGET[name]), loop) >= len(loop) / 8, summary
         assert count(SCALAR, loop) == 0, summary
-        unfused = name == "portable" or ("integer" in layer and name in ("avx2", "avx512"))
-        if unfused and count(VECTOR_SPILL, loop):
-            pytest.xfail("unrolled tiles spill where multiplying and adding are two instructions")
         assert count(VECTOR_SPILL, loop) == 0, summary
 
 
@@ -129,6 +133,12 @@ def test_integer_layers_use_vnni(name):
     for layer in ("integer product", "integer convolution"):
         (loop,) = hot_loops(layer, name)
         assert count("vpdpwssd", loop) == count(multiplies(EVERY_TARGET[name]), loop)
+
+
+@pytest.mark.parametrize("name", ["alderlake", "cascadelake", "cortex-a76"])
+def test_quantised_layers_use_dot_products_of_bytes(name):
+    (loop,) = hot_loops("quantised", name)
+    assert count(r"vpdpbusd|sdot .*\.4b\[\d\]", loop) >= len(loop) / 2
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512", "neon"])

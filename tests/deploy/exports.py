@@ -78,10 +78,10 @@ def shohin(*arguments, status=0):
     return result.output
 
 
-def compiled(model, folder, architecture, *options):
-    """The example of a model's export, for a Cortex-A53 or for any x86-64."""
+def compiled(model, folder, architecture, *options, arm="cortex-a53"):
+    """The example of a model's export, for this Arm processor or for any x86-64."""
     toolchain(architecture)
-    cpu = "cortex-a53" if architecture == "aarch64" else None
+    cpu = arm if architecture == "aarch64" else None
     target = ["--target", f"{architecture}-linux", *(["--cpu", cpu] if cpu else [])]
     shohin("compile", model, "-o", folder, *target, *options)
     return Program(folder, architecture, cpu)

@@ -40,11 +40,13 @@ def test_mobilenet_on_a_cortex_a53_matches_onnx_runtime(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["vww_96_int8", "kws_ref_model", "pretrainedResnet_quant"])
-def test_int8_models_on_a_cortex_a53_match_litert_exactly(name, tmp_path):
+@pytest.mark.parametrize("cpu", ["cortex-a53", "cortex-a76"])
+def test_int8_models_on_arm_match_litert_exactly(name, cpu, tmp_path):
     model = shared_path("models", "mlperf-tiny", f"{name}.tflite")
     inputs = random_inputs(model)
     expected = LiteRT(model.read_bytes())(*inputs)
-    assert_close(compiled(model, tmp_path, "aarch64").infer(inputs, expected)[0], expected[0])
+    program = compiled(model, tmp_path, "aarch64", arm=cpu)
+    assert_close(program.infer(inputs, expected)[0], expected[0])
     (quantization,) = (spec.quantization for spec in load(model).inputs)
     assert (
         f"{quantization.scale[0]}, {quantization.zero_point[0]}}}"

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shohin.codegen.target import TARGETS, host_target
+from shohin.codegen.target import TARGETS, Target, host_target
+from shohin.compiler.pipeline import plan_graph
 from shohin.graph import ops
 from shohin.graph.gradient import pull_back
+from shohin.kernels.contract import Machine
 from tests.engine import build, check_compiled, graph_of
 
 
@@ -108,6 +110,31 @@ def test_integer_convolution(seed):
         return [y, ops.conv_transpose(ops.cast(y >> 10, np.int16), filters, window, groups)]
 
     check_compiled(layers, *normal(random, *shapes, dtype=np.int16), **options)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_quantised_layers_on_raw_bytes(seed, monkeypatch):
+    """A host without a dot-product instruction runs the same tiles with plain multiplications."""
+    random, options = case(seed)
+    taken, given = (np.dtype(["int8", "uint8"][seed >> bit & 1]) for bit in (0, 1))
+    monkeypatch.setattr(Target, "byte_products", taken)
+    window, (groups, channels) = random_window(random), [(1, 3), (2, 6), (1, 17)][seed % 3]
+    x, zero = (
+        random.integers(0, 256, n).astype(given)
+        for n in ((2, *window.inputs, groups * channels), ())
+    )
+    filters = random.integers(-128, 128, (*window.size, channels, groups * 9)).astype(np.int16)
+    matrix = random.integers(-128, 128, (groups * channels, 21)).astype(np.int16)
+
+    def layers(x, varying):
+        wide = ops.cast(x, np.int16)
+        convolved = ops.conv(wide + -int(zero), ops.constant(filters), window, groups)
+        return [convolved, ops.matmul(wide - ops.cast(varying, np.int16), ops.constant(matrix))]
+
+    planned = plan_graph(graph_of(layers, x, zero), Machine(options["target"], 1))
+    kernels = [step.kernel for step in planned.schedule.steps if step.kernel.operations]
+    assert [kernel.dtype for kernel in kernels] == [taken, taken]
+    check_compiled(layers, x, zero, **options)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -13,7 +13,9 @@ INT32 = np.dtype(np.int32)
 
 
 def add_products(total: Vector, a: Vector, b: Vector) -> Vector:
-    """total + a * b. Factors of int16 are widened, `products_per_lane` of them to each lane."""
+    """total + a * b. Small integers are widened, `products_per_lane` of them to each lane."""
+    if a.dtype.itemsize == 1:
+        return _add_byte_products(total, a, b.convert(np.int8))
     if a.dtype == total.dtype:
         return a.multiply_add(b, total)
     if a.lanes == total.lanes:
@@ -30,6 +32,19 @@ def add_products(total: Vector, a: Vector, b: Vector) -> Vector:
     products = a.convert(total.dtype) * b.convert(total.dtype)
     even, odd = (products.shuffle(range(first, a.lanes, 2)) for first in (0, 1))
     return total + (even + odd)
+
+
+def _add_byte_products(total: Vector, a: Vector, b: Vector) -> Vector:
+    code, features, bits = total.code, total.code.target.features, total.lanes * 32
+    if a.dtype == np.int8 and "dotprod" in features and bits == 128:
+        return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [total, b, a], INT32, total.lanes)
+    if a.dtype == np.uint8 and features & {"avx512vnni", "avxvnni" if bits < 512 else ""}:
+        words = [total, a.bitcast(INT32), b.bitcast(INT32)]
+        return code.call(f"llvm.x86.avx512.vpdpbusd.{bits}", words, INT32, total.lanes)
+    products = a.convert(INT32) * b.convert(INT32)
+    for first in range(4):
+        total = total + products.shuffle(range(first, a.lanes, 4))
+    return total
 
 
 def high_product(a: Vector, b: Vector) -> Vector:

@@ -31,7 +31,7 @@ def _new_machine(target: Target) -> Any:
     features = [f"+{name}" for name in sorted(target.features)]
     if target.is_x86 and target.vector_bytes == 64:
         features.append("-prefer-256-bit")
-    if target.features & {"avxvnni", "avx512vnni"}:
+    if target.has_vnni:
         features.append("+fast-dpwssd")
     if target.cpu in ("generic", "cortex-a53") and not target.is_x86:
         features.append("+fix-cortex-a53-835769")

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from shohin.errors import InputError, UnsupportedError
-from shohin.specs import DType
+from shohin.specs import DType, dtype_named
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,25 @@ class Target:
         return not self.is_x86 or "sse4.1" in self.features
 
     @property
-    def products_per_lane(self) -> int:
-        """How many adjacent int16 products one instruction sums into each int32 lane."""
-        return 2 if self.is_x86 else 1
+    def has_vnni(self) -> bool:
+        return not self.features.isdisjoint({"avxvnni", "avx512vnni"})
+
+    @property
+    def byte_products(self) -> DType | None:
+        """The bytes that one instruction multiplies by int8 and sums in fours, if there is one."""
+        if self.has_vnni:
+            return dtype_named("uint8")
+        return dtype_named("int8") if "dotprod" in self.features else None
+
+    def products_per_lane(self, dtype: DType) -> int:
+        """How many adjacent products one instruction sums into each lane."""
+        if dtype.itemsize == 1:
+            return 4
+        return 2 if self.is_x86 and dtype == "int16" else 1
+
+    def multiplies_and_adds(self, dtype: DType) -> bool:
+        """Whether one instruction does both."""
+        return self.has_vnni if self.is_x86 and dtype.itemsize < 4 else self.has_fused_multiply_add
 
     @property
     def multiplies_by_lane(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from shohin.graph.core import Graph
 from shohin.kernels.contract import Machine
@@ -11,6 +12,7 @@ from shohin.plan import arena, checker
 from shohin.plan.scheduling import schedule
 from shohin.plan.selection import Selection
 from shohin.plan.steps import Schedule
+from shohin.rewrites.bytes import contract_bytes
 from shohin.rewrites.lowering import decompose, expand_narrow_casts, expand_scans
 from shohin.rewrites.passes import rewrite
 from shohin.rewrites.simplify import simplify
@@ -34,6 +36,8 @@ def plan_graph(
 ) -> Planned:
     """`adjust` may change the graph once it consists of nothing but what kernels compute."""
     graph = simplify(rewrite(graph, [decompose]))
+    if (dtype := machine.target.byte_products) is not None:
+        graph = rewrite(graph, [partial(contract_bytes, dtype=dtype)])
     graph = rewrite(graph, [expand_narrow_casts, Selection(machine, winograd).rule])
     graph = rewrite(adjust(graph), [expand_scans])
     steps = schedule(graph, machine)

@@ -31,6 +31,8 @@ from shohin.specs import Array, DType
 
 
 def product_type(a: DType, b: DType) -> DType:
+    if a.itemsize == b.itemsize == 1 and {a.kind, b.kind} <= {"i", "u"}:
+        return INT32  # The builder widens bytes, but a rewrite may bring them back.
     if a != b or a.kind not in "fiu":
         raise ShapeError(f"cannot multiply {a} by {b}")
     return INT32 if a == INT16 else a

@@ -29,7 +29,7 @@ from shohin.kernels import layout
 from shohin.kernels.contract import Kernel, divide_up, even_size, share
 from shohin.kernels.formula import Epilogue, Formula
 from shohin.kernels.layout import Runs
-from shohin.kernels.tile import Ahead, Tile, products_per_lane, result_lanes, tile_rows
+from shohin.kernels.tile import Ahead, Tile, result_lanes, tile_rows
 from shohin.specs import DType
 
 _UNROLLED_COST = (
@@ -179,7 +179,7 @@ class _Contraction(Kernel):
         """While a group of panels is in use, its tiles each prefetch a part of the next group."""
         if not 1 < self._tiles < _FEW_TILES:
             return None
-        group = products_per_lane(self.machine.target, self.dtype)
+        group = self.machine.target.products_per_lane(self.dtype)
         pace = divide_up(self.width * panel.dtype.itemsize * group, self._tiles)
         steps = self.depth // group
         following = (panel + self._group * self._panel_size).retyped(np.uint8)

@@ -259,7 +259,7 @@ class SlidingKernel(_Sliding):
         if (
             self.function == "weigh"
             and self.dtype == INT16
-            and place.code.target.products_per_lane == 2
+            and place.code.target.products_per_lane(INT16) == 2
         ):
             # Pairing each element with a zero is cheaper than a 32-bit multiplication.
             return value.convert("uint16").convert(UINT32).bitcast(INT16)

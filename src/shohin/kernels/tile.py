@@ -14,17 +14,12 @@ from shohin.codegen.instructions import add_products
 from shohin.codegen.target import Target
 from shohin.codegen.vector import Index, Pointer, Vector
 from shohin.graph.contraction import product_type
-from shohin.graph.dtypes import INT16, INT32
+from shohin.graph.dtypes import INT32
 from shohin.kernels.contract import divide_up
 from shohin.specs import DType
 
 UNROLL = 4
 CACHE_LINE = 64
-
-
-def products_per_lane(target: Target, dtype: DType) -> int:
-    """How many steps of the reduction a panel interleaves in each of its columns."""
-    return target.products_per_lane if dtype == INT16 else 1
 
 
 def result_lanes(target: Target, dtype: DType) -> int:
@@ -83,7 +78,7 @@ class Tile:
         self.width = width
         self.columns = columns
         self.lanes = result_lanes(code.target, dtype)
-        self.group = products_per_lane(code.target, dtype)
+        self.group = code.target.products_per_lane(dtype)  # Steps that a column interleaves.
         zero = code.literal(0, product_type(dtype, dtype), self.lanes)
         self.totals: list[list[Mutable]] = [
             [code.mutable(zero) for _ in range(0, columns, self.lanes)] for _ in range(rows)
@@ -99,7 +94,9 @@ class Tile:
     ) -> None:
         """Add `depth` products to each result. A row's elements are `stride` apart."""
         assert depth % self.group == 0 and (self.group == 1 or stride == 1)
-        for start, count in self.code.strips(depth // self.group, UNROLL):
+        # LLVM reorders separate multiplications across unrolled steps, until the tile spills.
+        unroll = UNROLL if self.code.target.multiplies_and_adds(rows[0].dtype) else 1
+        for start, count in self.code.strips(depth // self.group, unroll):
             if ahead:
                 lines = ahead.start + start * ahead.pace
                 for line in range(0, count * ahead.pace, CACHE_LINE):
@@ -115,21 +112,21 @@ class Tile:
     def _steps(self, rows: list[Pointer], stride: int, panel: Pointer, count: int) -> None:
         span = self.lanes * self.group
         by_lane = self.code.target.multiplies_by_lane and stride == 1 and count == self.lanes
+        dtype = rows[0].dtype
+        rows = [row.retyped(INT32) for row in rows] if self.group > 1 else rows
         bundles = [row.load(count) for row in rows] if by_lane else []
         for step in range(count):
             line = panel + step * self.width * self.group
             vectors = [
-                (line + number * span).load(span).convert(rows[0].dtype)
+                (line + number * span).load(span).convert(dtype)
                 for number in range(len(self.totals[0]))
             ]
             for number, totals in enumerate(self.totals):
                 if by_lane:
                     factor = bundles[number].shuffle([step] * self.lanes)
-                elif self.group > 1:
-                    pair = (rows[number] + step * self.group).retyped(INT32)
-                    factor = pair.load(self.lanes, 0).bitcast(INT16)
                 else:
                     factor = (rows[number] + step * stride).load(self.lanes, 0)
+                factor = factor.bitcast(dtype) if self.group > 1 else factor
                 for total, vector in zip(totals, vectors, strict=True):
                     total.value = add_products(total.value, factor, vector)
 

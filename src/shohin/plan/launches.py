@@ -19,7 +19,6 @@ from shohin.kernels.contract import Machine
 from shohin.kernels.contraction import ConvKernel, MatmulKernel
 from shohin.kernels.filter_gradient import Blocking, FilterGradientKernel
 from shohin.kernels.sliding import SlidingKernel
-from shohin.kernels.tile import products_per_lane
 from shohin.kernels.winograd import WinogradKernel
 from shohin.plan.fusion import Anchor
 from shohin.plan.views import Buffer, View, whole_view
@@ -73,7 +72,7 @@ class PackedMatmul(Launch):
         a, packed = inputs
         *batch, rows, columns = self.result.shape
         sizes, depth = (math.prod(batch), rows, a.shape[-1]), a.shape[-1]
-        paired = products_per_lane(operands.machine.target, a.dtype) > 1
+        paired = operands.machine.target.products_per_lane(a.dtype) > 1
 
         def axes_of(view: View) -> list[layout.Runs] | None:
             spread = view.broadcast(a.shape, (*batch, rows, depth))

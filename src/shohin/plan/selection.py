@@ -23,7 +23,7 @@ from shohin.kernels.contract import Machine, divide_up, round_up
 from shohin.kernels.filter_gradient import Blocking
 from shohin.kernels.reduce import result_columns
 from shohin.kernels.sliding import depthwise_splits
-from shohin.kernels.tile import panel_width, products_per_lane
+from shohin.kernels.tile import panel_width
 from shohin.kernels.winograd import filter_matrix
 from shohin.plan import launches
 from shohin.specs import DType
@@ -90,7 +90,7 @@ class Selection:
 
     def _pack(self, b: Value, leading: int, width: int, dtype: DType) -> Value:
         """[leading..., taps..., depth, columns] -> [leading..., panels, taps..., depth, width]."""
-        group = products_per_lane(self.machine.target, dtype)
+        group = self.machine.target.products_per_lane(dtype)
         b = _pad_axis(_pad_axis(b, -1, width), -2, group)
         b = ops.reshape(
             b, (*b.shape[:-2], b.shape[-2] // group, group, b.shape[-1] // width, width)
@@ -125,7 +125,7 @@ class Selection:
     def _packed_matmul(self, a: Value, b: Value) -> Value:
         result, target = Node(Matmul(), (a, b)).output.type, self.machine.target
         width = panel_width(target, a.dtype, b.shape[-1], 1 if a.shape[-2] == 1 else None)
-        a = _pad_axis(a, -1, products_per_lane(target, a.dtype))
+        a = _pad_axis(a, -1, target.products_per_lane(a.dtype))
         if a.shape[-2] == 1 and b.dtype == INT16 and b.array is not None:
             # One row is limited by reading the weights, so keep them as bytes if they fit.
             b = ops.cast(b, np.int8) if b.array.min() >= -128 and b.array.max() < 128 else b
@@ -187,7 +187,7 @@ class Selection:
         self, result: TensorType, x: Value, filters: Value, window: Window, transposed: bool
     ) -> Value:
         groups, target = filters.shape[0], self.machine.target
-        pair = products_per_lane(target, x.dtype)
+        pair = target.products_per_lane(x.dtype)
         if filters.shape[-2] % pair:
             by_group = _pad_axis(ops.reshape(x, (*x.shape[:-1], groups, -1)), -1, pair)
             x, filters = ops.reshape(by_group, (*x.shape[:-1], -1)), _pad_axis(filters, -2, pair)

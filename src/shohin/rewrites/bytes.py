@@ -1,0 +1,74 @@
+"""Quantised layers on raw bytes, for processors with a dot-product instruction."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from shohin.graph import ops
+from shohin.graph.contraction import Conv, Matmul
+from shohin.graph.core import Primitive, Value, apply
+from shohin.graph.dtypes import INT16, INT32
+from shohin.graph.elementwise import Cast, Map
+from shohin.graph.movement import Reshape
+from shohin.graph.window import Window
+from shohin.rewrites.simplify import uniform_number
+from shohin.specs import DType
+
+
+def _uncentred(x: Value) -> tuple[Value, Value] | None:
+    """The bytes and the int32 zero point of x = cast(bytes) - zero."""
+    shape, zero = x.shape, ops.constant(0, INT32)
+    if isinstance(x.operation, Reshape):
+        x = x.node.inputs[0]
+    if x.operation in (Map("add"), Map("subtract")) and x.node.inputs[1].size == 1:
+        amount = ops.reshape(ops.cast(x.node.inputs[1], INT32), ())
+        x, zero = x.node.inputs[0], -amount if x.operation == Map("add") else amount
+        if zero.array is None and not _is_widened_byte(_unshaped(amount)):
+            return None  # A larger one could wrap around in int16.
+    if not _is_widened_byte(x) or (zero.array is not None and abs(zero.array) > 255):
+        return None
+    return ops.reshape(x.node.inputs[0], shape), zero
+
+
+def _unshaped(x: Value) -> Value:
+    while isinstance(x.operation, Reshape) or x.operation == Cast(INT32):
+        x = x.node.inputs[0]
+    return x
+
+
+def _is_widened_byte(x: Value) -> bool:
+    return isinstance(x.operation, Cast) and x.node.inputs[0].dtype in (np.int8, np.uint8)
+
+
+def contract_bytes(operation: Primitive, inputs: list[Value], dtype: DType) -> Value | None:
+    """(cast(x) - zero) w -> x w - zero * sum(w), with x as bytes of `dtype` and w as int8."""
+    if not isinstance(operation, Conv | Matmul) or inputs[0].dtype != INT16:
+        return None
+    weights, found = inputs[1].array, _uncentred(inputs[0])
+    if weights is None or found is None or weights.min() < -128 or weights.max() > 127:
+        return None
+    x, zero = found
+    if x.dtype != dtype:
+        x, zero = (
+            ops.bitcast(x, dtype) ^ np.array(128).astype(dtype).item(),
+            zero + (128 if dtype.kind == "u" else -128),
+        )
+    summed = (-2,) if isinstance(operation, Matmul) else tuple(range(weights.ndim - 1))
+    if isinstance(operation, Conv):
+        axes, fill, limits = operation.window.axes, uniform_number(zero), np.iinfo(dtype)
+        if operation.groups > 1 and weights.shape[-2] == 1:
+            return None
+        if any(axis.is_padded for axis in axes):
+            if fill is None or not limits.min <= fill <= limits.max:
+                return None
+            x = ops.pad_constant(
+                x, [(0, 0), *((a.before, max(a.after, 0)) for a in axes), (0, 0)], fill
+            )
+            slides = [
+                replace(a, inputs=n, before=0) for a, n in zip(axes, x.shape[1:], strict=False)
+            ]
+            operation = replace(operation, window=Window(tuple(slides)))
+    product = apply(operation, x, ops.constant(weights.astype(np.int8)))
+    return product - zero * ops.constant(weights.sum(summed, np.int32, keepdims=True))
