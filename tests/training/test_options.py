@@ -38,7 +38,7 @@ def test_bad_optimizers_are_refused(make):
 
 def test_the_default_rate_suits_what_is_trained():
     for train in ("all", "last:2", ["conv.*"], "conv.weight"):
-        assert default_optimizer(None, train, PARAMETERS) == AdamW(1e-4)
+        assert default_optimizer(None, train, PARAMETERS) == AdamW(5e-5)
     for train in ("head", "last:1", "bias", "lora:4", ["fc.*", "*.bias"]):
         assert default_optimizer(None, train, PARAMETERS) == AdamW(1e-3)
 

@@ -76,7 +76,7 @@ _TRAINING_OPTIONS = [
         "--lr",
         type=float,
         metavar="X",
-        help="The learning rate.  [default: 1e-4, or 1e-3 for head, bias and lora]",
+        help="The learning rate.  [default: 5e-5, or 1e-3 for head, bias and lora]",
     ),
     click.option("--momentum", type=float, metavar="X", help="For sgd.  [default: 0]"),
     click.option(

@@ -11,9 +11,9 @@ from numbers import Real
 from shohin.errors import InputError
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
 
-# Measured on ResNet-18: pretrained layers fall to chance at the higher rate, while a new head
-# learns too slowly at the lower one.
-_RATE_FOR_LAYERS = 1e-4
+# Measured with benchmarks/accuracy.py. Exporters fold batch normalisation into the weights, which
+# then swing from step to step even at 1e-4. What starts from nothing needs the higher rate.
+_RATE_FOR_LAYERS = 5e-5
 _RATE_FOR_ADDITIONS = 1e-3
 
 

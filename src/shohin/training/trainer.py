@@ -39,7 +39,7 @@ class Trainer:
     Args:
         loss: "cross_entropy" (the default), "mse", "bce", or "output:NAME" where the model
             computes its own.
-        optimizer: SGD, Adam or AdamW. The default is AdamW, at 1e-4 where whole layers below the
+        optimizer: SGD, Adam or AdamW. The default is AdamW, at 5e-5 where whole layers below the
             head train and at 1e-3 otherwise.
         batch_size: Samples in a step; 8 by default.
         train: "all" (the default), "head", "last:N", "bias", "lora:RANK", or a list of name globs.
