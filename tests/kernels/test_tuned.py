@@ -85,7 +85,7 @@ def test_transposed_convolution_without_overlap(columns):
 @pytest.mark.parametrize("seed", range(8))
 def test_winograd(seed):
     random, options = case(seed)
-    height, width, channels, columns = random.integers([9, 9, 24, 24], [30, 30, 70, 70]).tolist()
+    height, width, channels, columns = random.integers([15, 15, 28, 28], [30, 30, 70, 70]).tolist()
     window = ops.window((height, width), (3, 3), padding=random.integers(0, 3, (2, 2)).tolist())
     x, filters = normal(random, (1 + seed % 3, height, width, channels), (3, 3, channels, columns))
 

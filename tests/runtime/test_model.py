@@ -143,6 +143,36 @@ def test_loading_many_models_leaks_nothing(tmp_path):
     assert after[0] <= threads and after[1] <= files and after[2] < memory + (2 << 20)
 
 
+@pytest.mark.parametrize(
+    ("last", "looped"),
+    [
+        ("y = Tanh(x)", True),
+        ("y = Softmax<axis = 0>(x)", False),
+        ("n = Size(x) count = Cast<to = 1>(n) y = Div(x, count)", False),
+    ],
+)
+def test_a_large_batch_runs_in_parts_only_if_that_changes_nothing(monkeypatch, last, looped):
+    monkeypatch.setattr("shohin.compiler.service._LARGEST_TENSOR", X.nbytes)
+    contents = networks.model_bytes(f"net (float[n, 200] x) => (float[n, 200] y) {{ {last} }}")
+    x, model = np.tile(X, (4, 1)) * np.arange(20, dtype=np.float32)[:, None], shohin.load(contents)
+    assert_close(model.run(x)["y"], onnxruntime.InferenceSession(contents).run(None, {"x": x})[0])
+    assert ("Gather" in [step.kernel for step in model.profile(x, 1)]) == looped
+
+
+def test_many_shapes_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr("shohin.compiler.assembly._KEPT_OBJECTS", 16)
+    model = shohin.load(networks.model_bytes("net (float[n] x) => (float[n] y) { y = Neg(x) }"))
+
+    def memory_after(sizes):
+        for size in sizes:
+            assert model.run(np.ones(size, np.float32))["y"].sum() == -size
+        gc.collect()
+        return resident()
+
+    before = memory_after(range(1, 200))
+    assert memory_after(range(200, 1001)) < before + (3 << 20)
+
+
 def test_profile_names_the_models_nodes(model):
     (step,) = model.profile(X, 2)
     assert (step.kernel, step.operations) == ("Matmul", 2 * 5 * 200 * 90)

@@ -36,6 +36,17 @@ def test_every_plan_gives_the_same_gradients(monkeypatch, batch, choices):
     assert trainer.plan.micro_batch == (choices.micro_batch or 4)
 
 
+def test_a_batch_that_the_file_fixes_in_a_reshape_is_not_cut():
+    text = """net (float[4, 2, 3] x) => (float[4, 5] y) {
+        shape = Constant<value = int64[2] {4, -1}>()
+        flat = Reshape(x, shape)
+        y = MatMul(flat, w)
+    }"""
+    model = networks.model_bytes(text, w=(6, 5))
+    with pytest.raises(shohin.MemoryBudgetError, match="smallest budget"):
+        shohin.Trainer(model, batch_size=4, memory="1MiB").step(np.ones((4, 2, 3)), np.arange(4))
+
+
 def test_recomputation_and_freezing_shrink_the_arena(monkeypatch):
     model = networks.classifier(side=64, depth=10)
     with_choices(monkeypatch, Choices())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from shohin.graph import ops
 from shohin.graph.composites import Dropout
-from shohin.graph.core import Graph, Value, Variable, ancestors, inline, replay
+from shohin.graph.core import Graph, Value, Variable, ancestors, replay
 from shohin.rewrites.batching import keeps_samples_apart
 
 
@@ -29,9 +29,3 @@ def split_frozen_prefix(forward: Graph) -> tuple[Graph, Graph] | None:
     mapping = {old: ops.reshape(new, old.shape) for old, new in zip(features, inputs, strict=True)}
     replay(ancestors(forward.outputs, stop=features.__contains__), mapping)
     return prefix, Graph(inputs, tuple(mapping[value] for value in forward.outputs))
-
-
-def in_parts(graph: Graph, parts: int) -> Graph:
-    """The graph over micro-batches: its inputs and outputs gain a first axis of `parts`."""
-    inputs = tuple(ops.argument((parts, *value.shape), value.dtype) for value in graph.inputs)
-    return Graph(inputs, tuple(ops.scan(lambda *items: inline(graph, items), [], inputs, parts)))

@@ -23,6 +23,7 @@ from shohin.graph import ops
 from shohin.graph.core import Graph, ShapeError
 from shohin.graph.staging import ValueNeeded, answering
 from shohin.kernels.contract import Machine
+from shohin.rewrites.batching import in_parts, is_same_for_fewer, keeps_samples_apart
 from shohin.runtime import cache
 from shohin.runtime.memory import Pages
 from shohin.runtime.program import Program
@@ -30,6 +31,8 @@ from shohin.specs import TensorSpec, dtype_named
 
 if TYPE_CHECKING:
     from shohin.compiler.training import TrainingCompiler
+
+_LARGEST_TENSOR = 16 << 20  # Bytes: about half of a large last-level cache.
 
 
 class Service:
@@ -116,5 +119,26 @@ class Service:
                 raise
             given = ", ".join(f"{spec.name!r} of shape {list(shape)}" for spec, shape in pairs)
             raise InputError(f"the model cannot run on {given}: {error}") from None
+        if not (asks or answers or optional or state):
+            graph = self._in_micro_batches(graph)
         program = assemble(plan_graph(graph, Machine(self._target, request.threads)), save)
         return replace(program, notes={"asks": asks})
+
+    def _in_micro_batches(self, graph: Graph) -> Graph:
+        """A large batch runs in parts whose tensors stay in the cache, if that changes nothing."""
+        size = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].shape else 1
+        largest = max(
+            (node.outputs[0].type.bytes for node in graph.nodes if node.inputs), default=0
+        )
+        fitting = max(size * _LARGEST_TENSOR // max(largest, 1), 1)
+        if fitting >= size or not keeps_samples_apart(graph, size):
+            return graph
+        micro = max(each for each in range(1, fitting + 1) if size % each == 0)
+        inputs = tuple(ops.argument((micro, *each.shape[1:]), each.dtype) for each in graph.inputs)
+        try:
+            part = Graph(inputs, tuple(self.source.lower(inputs, {}).outputs))
+        except (ShapeError, ValueNeeded):
+            return graph
+        # Very small parts of a batch of many rows would waste the kernels' tiles.
+        usable = 4 * micro > fitting and is_same_for_fewer(graph, part)
+        return in_parts(part, size // micro) if usable else graph

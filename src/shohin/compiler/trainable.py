@@ -20,7 +20,7 @@ from shohin.graph.core import Graph, ShapeError, Value
 from shohin.graph.dtypes import compute_type, is_float
 from shohin.graph.movement import Transpose, inverse_order
 from shohin.graph.staging import ValueNeeded
-from shohin.rewrites.batching import batched, keeps_samples_apart
+from shohin.rewrites.batching import batched, is_same_for_fewer, keeps_samples_apart
 from shohin.rewrites.simplify import simplify
 from shohin.runtime.abi import WEIGHTS
 from shohin.specs import Array, Shape
@@ -185,7 +185,7 @@ class Trainable:
         size = shapes[0][0] if shapes and shapes[0] else 1
         alike = all(shape[:1] == (size,) for shape in shapes)
         stated = all(map(fits_shape, specs, shapes))
-        if not stated and alike and all(spec.shape and spec.shape[0] == 1 for spec in specs):
+        if shapes and alike and all(spec.shape and spec.shape[0] == 1 for spec in specs):
             return self._repeated(self._lowered([(1, *shape[1:]) for shape in shapes]), size), True
         try:
             graph = self._lowered(shapes)
@@ -202,11 +202,23 @@ class Trainable:
             output = ops.reshape(output, (size, 1) if output.shape == (size,) else (1, -1))
         return Graph(graph.inputs, (output,)), apart
 
+    def is_divisible(self, shapes: Sequence[Shape]) -> bool:
+        """Whether micro-batches give what a whole batch of samples that are kept apart does."""
+        if all(spec.shape and spec.shape[0] == 1 for spec in self.source.inputs):
+            return True
+        try:
+            single = self._lowered([(1, *shape[1:]) for shape in shapes])
+        except ModelError:
+            return False
+        return is_same_for_fewer(self._lowered(shapes), single)
+
     def _repeated(self, single: Graph, size: int) -> Graph:
-        inputs = [ops.argument((size, *each.shape[1:]), each.dtype) for each in single.inputs]
-        (output,) = batched(single, [ops.expand_axis(each, 1) for each in inputs], size)
+        inputs, output = single.inputs, ops.expand_axis(single.outputs[0], 0)
+        if size > 1:
+            inputs = tuple(ops.argument((size, *each.shape[1:]), each.dtype) for each in inputs)
+            (output,) = batched(single, [ops.expand_axis(each, 1) for each in inputs], size)
         rest = output.shape[2:] if output.shape[1:2] == (1,) else output.shape[1:]
-        return simplify(Graph(tuple(inputs), (ops.reshape(output, (size, *(rest or (1,)))),)))
+        return simplify(Graph(inputs, (ops.reshape(output, (size, *(rest or (1,)))),)))
 
     def with_contents(self, contents: Mapping[str, Array]) -> Source:
         """The model with these trained tensors, which are laid out as the store has them."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shohin.autodiff import losses, optimizers
-from shohin.autodiff.prefix import in_parts, split_frozen_prefix
+from shohin.autodiff.prefix import split_frozen_prefix
 from shohin.autodiff.step import Objective, is_micro_batch_loop, step_graph
 from shohin.codegen.target import Target
 from shohin.compiler import trainable
@@ -28,6 +28,7 @@ from shohin.graph.control import Scan
 from shohin.graph.core import Graph, Primitive, Value
 from shohin.kernels.contract import Machine
 from shohin.plan.costs import estimate
+from shohin.rewrites.batching import in_parts
 from shohin.rewrites.lowering import scan_as_while
 from shohin.rewrites.passes import rewrite
 from shohin.runtime.program import Program
@@ -106,6 +107,7 @@ class TrainingCompiler:
         halves = split_frozen_prefix(graph) if separable else None
         return {
             "separable": separable,
+            "divisible": separable and model.is_divisible(shapes),
             "has_prefix": bool(
                 halves and any(isinstance(n.operation, Conv | Matmul) for n in halves[0].nodes)
             ),

@@ -64,12 +64,10 @@ class _Exporter:
 
     def search(self, other_bytes: int) -> Search:
         """`other_bytes` stands for all that the planner's own estimate leaves out."""
-        separable = self.behaviour["separable"]
         return Search(
             lambda choices: self._facts(replace(self.request, choices=choices, plan_only=True)),
             Demands(0, other_bytes, 0, 0),
-            self.options.batch_size if separable else 1,
-            separable,
+            self.options.batch_size if self.behaviour["divisible"] else 1,
             can_page=False,
         )
 

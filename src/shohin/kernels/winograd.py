@@ -29,31 +29,29 @@ from shohin.kernels.tile import Ahead, Tile, tile_rows
 from shohin.specs import Array, DType
 
 _GROUP_COLUMNS = 32  # Of the products that are held before they are transformed back.
+# F(4x4) interpolates at 0, infinity and plus and minus these. With 1 and 2, it errs thrice as much.
+_NEAR, _FAR = math.sqrt(0.5), math.sqrt(2)
 
 
 def filter_matrix(order: int) -> Array:
-    """Takes a filter's 9 taps to its points. The points are 0, 1, -1, (2, -2) and infinity."""
+    """Takes a filter's 9 taps to its points."""
     if order == 2:
-        one_axis = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+        middle = [[0.5, 0.5, 0.5], [0.5, -0.5, 0.5]]
     else:
-        rows = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
-        one_axis = np.array(rows) / 24
+        points = [(_NEAR, -1.5), (-_NEAR, -1.5), (_FAR, 6), (-_FAR, 6)]
+        middle = [[point**power / divisor for power in range(3)] for point, divisor in points]
+    one_axis = np.array([[1, 0, 0], *middle, [0, 0, 1]])
     return np.asarray(np.kron(one_axis, one_axis), np.float32)
 
 
 def _to_points(d: Sequence[Vector]) -> list[Vector]:
     if len(d) == 4:
         return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
-    even, odd = d[2].multiply_add(-4, d[4]), d[1].multiply_add(-4, d[3])
-    far_even, far_odd = d[4] - d[2], d[3] - d[1]
-    return [
-        (d[0] - d[2]).multiply_add(4, far_even),
-        even + odd,
-        even - odd,
-        far_odd.multiply_add(2, far_even),
-        far_odd.multiply_add(-2, far_even),
-        far_odd.multiply_add(-4, d[5] - d[3]),
-    ]
+    middle = []
+    for point, other_squared in ((_NEAR, 2), (_FAR, 0.5)):
+        even, odd = d[2].multiply_add(-other_squared, d[4]), d[1].multiply_add(-other_squared, d[3])
+        middle += [odd.multiply_add(point, even), odd.multiply_add(-point, even)]
+    return [d[2].multiply_add(-2.5, d[0] + d[4]), *middle, d[3].multiply_add(-2.5, d[1] + d[5])]
 
 
 def _from_points(m: Sequence[Vector]) -> list[Vector]:
@@ -63,9 +61,9 @@ def _from_points(m: Sequence[Vector]) -> list[Vector]:
     far_even, far_odd = m[3] + m[4], m[3] - m[4]
     return [
         m[0] + even + far_even,
-        far_odd.multiply_add(2, odd),
-        far_even.multiply_add(4, even),
-        far_odd.multiply_add(8, odd) + m[5],
+        far_odd.multiply_add(2, odd) * _NEAR,
+        even.multiply_add(0.5, far_even + far_even),
+        far_odd.multiply_add(8, odd).multiply_add(_NEAR**3, m[5]),
     ]
 
 

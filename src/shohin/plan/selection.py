@@ -29,6 +29,7 @@ from shohin.plan import launches
 from shohin.specs import DType
 
 _FEW_CHANNELS = 8  # Below this, a tap is too little work to be worth its own addresses.
+_SMALL_CONVOLUTION = 2**20  # Products. Fewer are so quick that they may as well be exact.
 _LONG_REDUCTION = 32768  # Elements: fewer are not worth a second step.
 
 
@@ -205,7 +206,8 @@ class Selection:
         depth, columns = filters.shape[-2:]
         if not (self.winograd and plain and len(window.axes) == 2 and x.dtype == FLOAT32):
             return 0
-        if min(depth, columns) < _FEW_CHANNELS:
+        products = x.shape[0] * math.prod(window.outputs) * filters.size
+        if min(depth, columns) < _FEW_CHANNELS or products < _SMALL_CONVOLUTION:
             return 0
         lanes = self.machine.target.lanes(FLOAT32)
         vectors = depth * divide_up(columns, lanes)  # Of one tap of the filters.

@@ -10,13 +10,27 @@ from shohin.graph import ops
 from shohin.graph.composites import BatchNorm, Dropout, Softmax
 from shohin.graph.contraction import Conv, ConvTranspose, Matmul
 from shohin.graph.control import Scan
-from shohin.graph.core import Graph, Node, Primitive, Value, apply, apply_many, copy_node, origin
+from shohin.graph.core import (
+    Graph,
+    Node,
+    Primitive,
+    Value,
+    apply,
+    apply_many,
+    copy_node,
+    inline,
+    origin,
+    without_repeats,
+)
 from shohin.graph.elementwise import Elementwise
 from shohin.graph.indexing import CheckIndex, Gather
 from shohin.graph.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from shohin.graph.pooling import Pool
 from shohin.graph.reduction import Argsort, Cumulative, Reduce
 from shohin.rewrites.simplify import uniform_number
+from shohin.specs import Shape
+
+_FEW_NUMBERS = 64  # A larger constant is a weight, which does not depend on the batch.
 
 
 def _with_leading_axis(operation: Primitive, size: int) -> Primitive | None:
@@ -191,3 +205,34 @@ def keeps_samples_apart(graph: Graph, size: int) -> bool:
     except _Mixes:
         return False
     return all(known.get(value) == value.size // size for value in graph.outputs)
+
+
+def is_same_for_fewer(whole: Graph, part: Graph) -> bool:
+    """Whether two lowerings of a model, for different batches, treat each sample alike.
+
+    They may not: a file can use the size of the batch as a number, or fix it in a reshape.
+    """
+
+    def outline(graph: Graph) -> list[object]:
+        arrays = [node.output.array for node in graph.nodes if not node.inputs]
+        numbers = [without_repeats(each) for each in arrays if each is not None]
+        small = {each.tobytes() for each in numbers if each.size <= _FEW_NUMBERS}
+        return [small, [value.shape[1:] for value in graph.outputs]]
+
+    size = part.inputs[0].shape[0]
+    rows = all(value.shape[:1] == (size,) for value in part.outputs)
+    return (
+        rows and outline(whole) == outline(part) and (size == 1 or keeps_samples_apart(part, size))
+    )
+
+
+def in_parts(graph: Graph, parts: int) -> Graph:
+    """The graph, looped over a batch that is `parts` times as large as its own."""
+
+    def joined(value: Value) -> Shape:
+        return (parts * value.shape[0], *value.shape[1:])
+
+    inputs = tuple(ops.argument(joined(value), value.dtype) for value in graph.inputs)
+    items = [ops.reshape(a, (parts, *b.shape)) for a, b in zip(inputs, graph.inputs, strict=True)]
+    stacked = ops.scan(lambda *each: inline(graph, each), [], items, parts)
+    return Graph(inputs, tuple(map(ops.reshape, stacked, map(joined, graph.outputs))))

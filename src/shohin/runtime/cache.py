@@ -43,7 +43,8 @@ def _usable_folder(chosen: str) -> Path:
         chosen = platformdirs.user_cache_dir("shohin")
     folder = Path(chosen).absolute() / f"user-{os.geteuid()}"
     with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for each in (folder.parent, folder):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = folder.lstat()
         private = found.st_uid == os.geteuid() and not found.st_mode & 0o022
         if private and stat.S_ISDIR(found.st_mode) and os.access(folder, os.W_OK):
@@ -137,6 +138,7 @@ def load_weights(name: str, size: int) -> Pages | None:
                 )
     except OSError:
         pass
+    _loaded.pop(name, None)  # Whatever is mapped may be what was damaged.
     return None
 
 

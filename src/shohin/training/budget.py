@@ -66,8 +66,7 @@ class Search:
 
     plan: Callable[[Choices], dict[str, Any]]
     demands: Demands
-    batch: int
-    separable: bool
+    batch: int  # 1 where it may not be cut into micro-batches.
     can_page: bool
 
     def candidate(self, choices: Choices, paged: bool = False) -> Candidate:
@@ -75,7 +74,7 @@ class Search:
 
     def _micro_batches(self) -> list[int]:
         divisors = [size for size in range(self.batch // 2, 0, -1) if self.batch % size == 0]
-        return [0, *divisors] if self.separable else [0]
+        return [0, *divisors]
 
     def fastest(self) -> Candidate:
         """With no budget: the whole batch at once, unless smaller parts are kinder to the cache."""

@@ -209,11 +209,10 @@ class Learner:
         prefix, keys = self._programs().get(self._planned, "prefix")[0], sample_keys(arrays)
         ports = [_joined(port) for port in executable.inputs[: len(prefix.outputs)]]
         if not all(file.read(key, [port[n] for port in ports]) for n, key in enumerate(keys)):
-            _place(prefix.inputs, arrays)
+            _place([port[None] for port in prefix.inputs], arrays)
             prefix.run()
-            made = [_joined(port) for port in prefix.outputs]
             for number, key in enumerate(keys):
-                file.write(key, [each[number] for each in made])
+                file.write(key, [each[number] for each in prefix.outputs])
             # By way of the file, as the prefix's outputs may overlap the ports in the arena.
             if not all(file.read(key, [port[n] for port in ports]) for n, key in enumerate(keys)):
                 raise _FeaturesLost

@@ -76,8 +76,7 @@ class Programs:
         search = Search(
             lambda choices: self.compiler.ask(replace(request, choices=choices)).facts,
             Demands(self.interpreter, self.data, *sizes),
-            shapes[0][0] if behaviour["separable"] else 1,
-            behaviour["separable"],
+            shapes[0][0] if behaviour["divisible"] else 1,
             can_page=folder is not None,
         )
         found = fastest = search.fastest()
