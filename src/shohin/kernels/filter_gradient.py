@@ -137,29 +137,32 @@ class FilterGradientKernel(Kernel):
         rows = block.splits * self.window.tap_count * self.channels
         epilogue = Epilogue(code, self.epilogue, pointers[3:-1], rows, self.groups * self.columns)
         # Padding rows and columns are multiplied too, and stale subnormals there would be slow.
-        self._clear(code, patches, sizes[0] + sizes[1])
+        if self._rows > block.taps * block.channels or self.channels % block.channels:
+            self._clear(code, patches, sizes[0])
+        if self.columns % block.width:
+            self._clear(code, panels, sizes[1])
+        bands = divide_up(self._pixels, block.band)
         for item in code.loop(*share(task, self.tasks, math.prod(self._items))):
-            split, group, taps, channels, columns = unravel(item, self._items)
-            self._clear(code, totals, sizes[2])
-            x = pointers[0] + group * self.channels
-            y = pointers[1] + group * self.columns
+            split, group, taps, channels, columns = place = unravel(item, self._items)
+            x, y = pointers[0] + group * self.channels, pointers[1] + group * self.columns
             width = smaller(self.columns - columns * block.columns, block.columns)
-            bands = divide_up(self._pixels, block.band)
-            for band in code.loop(*share(code.index(split), block.splits, bands)):
+            first, stop = share(code.index(split), block.splits, bands)
+            for band in code.loop(first, stop):
                 self._copy_patches(code, x, pointers[2], patches, band, taps, channels)
                 self._copy_panels(code, y, pointers[2], panels, band, columns)
                 for row in code.loop(0, self._rows, self._height):
+                    # A single band keeps no totals, and so needs only the room of one row of tiles.
+                    lines = totals + row * block.columns if bands > block.splits else totals
                     for column in code.loop(0, width, block.width):
                         tile = Tile(code, self.dtype, self._height, block.width, block.width)
-                        corner = totals + row * block.columns + column
-                        tile.load(corner, block.columns)
+                        with code.when(bands > block.splits and band > first):
+                            tile.load(lines + column, block.columns)
                         addresses = [patches + row + each for each in range(self._height)]
-                        tile.accumulate(
-                            addresses, self._patch, panels + column * block.band, block.band
-                        )
-                        tile.store(corner, block.columns)
-            first_tap = split * self.window.tap_count + taps * block.taps
-            self._finish(code, epilogue, totals, first_tap, channels, group, columns)
+                        panel = panels + column * block.band
+                        tile.accumulate(addresses, self._patch, panel, block.band)
+                        tile.store(lines + column, block.columns)
+                    with code.when(band + 1 >= stop):
+                        self._finish(code, epilogue, lines, row, place)
 
     def _clear(self, code: Function, start: Pointer, size: int) -> None:
         for offset, lanes in code.strips(size, code.target.lanes(self.dtype)):
@@ -222,22 +225,23 @@ class FilterGradientKernel(Kernel):
                     self._copy(code, source + column, destination, min(block.width, count - column))
 
     def _finish(
-        self,
-        code: Function,
-        epilogue: Epilogue,
-        totals: Pointer,
-        first_tap: Index,
-        channels: Index,
-        group: Index,
-        columns: Index,
+        self, code: Function, epilogue: Epilogue, lines: Pointer, row: Index, place: list[Index]
     ) -> None:
-        block = self.blocking
-        first_channel = channels * block.channels
+        """Hand one row of tiles to the epilogue, and prefetch what it needs for the next."""
+        block, lanes = self.blocking, code.target.lanes(self.dtype)
+        split, group, taps, channels, columns = place
+        stride = self.groups * self.columns
         for first, count in code.chunk(columns, self.columns, block.columns):
-            for tap in code.loop(0, block.taps):
-                for channel in code.loop(0, smaller(self.channels - first_channel, block.channels)):
-                    row = (first_tap + tap) * self.channels + first_channel + channel
-                    places = epilogue.at(row, group * self.columns + first)
-                    line = totals + (tap * block.channels + channel) * block.columns
-                    for offset, lanes in code.strips(count, code.target.lanes(self.dtype)):
-                        epilogue.finish(places, (line + offset).load(lanes), offset)
+            for step in code.loop(0, smaller(block.taps * block.channels - row, self._height)):
+                tap, channel = unravel(row + step, [block.taps, block.channels])
+                tap += split * self.window.tap_count + taps * block.taps
+                channel += channels * block.channels
+                with code.when(channel < self.channels):
+                    number, column = tap * self.channels + channel, group * self.columns + first
+                    places, line = epilogue.at(number, column), lines + step * block.columns
+                    for offset, width in code.strips(count, lanes):
+                        for pointer in epilogue.dense_pointers()[:1]:
+                            (
+                                pointer + ((number + self._height) * stride + column) + offset
+                            ).prefetch()
+                        epilogue.finish(places, (line + offset).load(width), offset)

@@ -105,6 +105,13 @@ class Selection:
         result = Node(Matmul(), (a, b)).output.type
         if a.array is not None and b.array is not None:
             return apply(Matmul(), a, b)
+        if a.shape[-1] == 1 and is_float(a.dtype):
+            return a * b
+        if a.shape[-2] == 1 and b.array is None and is_float(a.dtype):
+            # Each element of b is used once, so it is read where it lies, along its own rows.
+            if isinstance(b.operation, Transpose) and b.operation.order[-1] != b.rank - 1:
+                return ops.reshape(self._sum(a * ops.move_axis(b, -1, -2), -1), result.shape)
+            return self._sum(ops.move_axis(a, -1, -2) * b, -2)
         if (
             a.rank == 2
             and a.operation == Transpose((1, 0))
@@ -122,6 +129,10 @@ class Selection:
             flipped = self._packed_matmul(*(ops.move_axis(each, -1, -2) for each in (b, a)))
             return ops.move_axis(flipped, -1, -2)
         return self._packed_matmul(a, b)
+
+    def _sum(self, x: Value, axis: int) -> Value:
+        split = self._split_reduction(Reduce("add", (axis % x.rank,)), x)
+        return split or ops.reduce_sum(x, axis, keep=True)
 
     def _packed_matmul(self, a: Value, b: Value) -> Value:
         result, target = Node(Matmul(), (a, b)).output.type, self.machine.target
@@ -268,7 +279,8 @@ class Selection:
         if rows >= 8 and length * columns < _LONG_REDUCTION * 4:
             return None
         # A part should be read once from the cache that it fits, however many columns it has.
-        most = min(length // 64, length * columns // (_LONG_REDUCTION // 4))
+        shortest = 16 if columns >= 256 else 64  # A processor prefetches only so many rows at once.
+        most = min(length // shortest, length * columns // (_LONG_REDUCTION // 4))
         parts = max((n for n in range(1, min(most, 1024) + 1) if length % n == 0), default=1)
         if parts == 1:
             return None

@@ -99,29 +99,28 @@ class Search:
             yield from (replace(choices, segments=count) for count in _SEGMENTS)
 
     def within(self, budget: int) -> Candidate:
-        smallest = best = self.fastest()
-        if best.peak <= budget:
-            return best
-        fitting: list[Candidate] = []
+        """The quickest plan that fits. Planning takes time too, so hopeless ones are skipped."""
+        smallest = fastest = self.fastest()
+        if fastest.peak <= budget:
+            return fastest
+        best: Candidate | None = None
         sizes = self._micro_batches()
-        for size in sizes[sizes.index(best.choices.micro_batch) :]:
+        for size in sizes[sizes.index(fastest.choices.micro_batch) :]:
             for choices in self._leaner(Choices(size)):
                 found = self.candidate(choices)
-                if fitting and found.cycles > min(each.cycles for each in fitting):
+                if best and found.cycles >= best.cycles:
                     break
-                variants = [found, replace(found, paged=True)][: 1 + self.can_page]
-                fitting += [each for each in variants if each.peak <= budget]
-                smallest = min(smallest, *variants, key=lambda each: each.peak)
-                hopeless = (
-                    size != sizes[-1]
-                    and variants[-1].peak - found.facts["arena"] * 0.7 - found.facts["constants"]
-                    > budget
-                )
-                if found.peak <= budget or hopeless:
+                lean = replace(found, paged=self.can_page)
+                smallest = min(smallest, lean, key=lambda each: each.peak)
+                if fitting := [each for each in (found, lean) if each.peak <= budget]:
+                    best = min(filter(None, [best, fitting[0]]), key=lambda each: each.cycles)
+                # Leaner algorithms save at most the packed weights, and a part of the arena.
+                least = lean.peak_with(found.facts["arena"] // 3) - found.facts["constants"]
+                if found.peak <= budget or (size != sizes[-1] and least > budget):
                     break
-        if not fitting:
+        if best is None:
             raise self.refusal(budget, smallest)
-        return min(fitting, key=lambda each: each.cycles)
+        return best
 
     def resumed(self, choices: Choices, budget: int | None) -> Candidate:
         """The choices that a checkpoint was made with, since others would round differently."""

@@ -33,7 +33,7 @@ from shohin.training.targets import Measurement, fill_labels, measure
 
 __all__ = ["Learner", "Measurement", "Plan"]
 
-_HEADROOM = 4 * MEBIBYTE  # For what the interpreter touches later: library pages, small arrays.
+_HEADROOM = 3 * MEBIBYTE  # For what the interpreter touches later: library pages, small arrays.
 _CYCLES_PER_FEATURE_BYTE = 6  # To hash a sample or read its features back, with a margin.
 
 
