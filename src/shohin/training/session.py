@@ -65,6 +65,7 @@ class Session:
         self.classes = options.classes  # Of a new classifier; None keeps the model's own.
         self.class_names = recorded.class_names if options.classes is None else None
         self.changed = False  # Whether the weights or the optimiser have moved since loading.
+        self.shared = False  # Whether other devices rely on the classifier staying as it is.
         self.buffers = BatchBuffers()
         self.spare = 0  # Bytes of the budget that the caller has asked for.
         self._reserve = 0
@@ -265,11 +266,11 @@ class Session:
         names = find_class_names(records) if self.options.labelled else None
         if names is None:
             return
-        known = self.class_names
+        known, settled = self.class_names, self.changed or self.shared
         if known and knows_all(known, names):
-            if self.changed or not training or len(names) == len(known):
+            if settled or not training or len(names) == len(known):
                 return
-        elif known and (self.changed or not training):
+        elif known and (settled or not training):
             strangers = ", ".join(repr(name) for name in names if not knows_all(known, [name]))
             raise InputError(
                 f"{records.name} has classes that the model does not know: {strangers}"
