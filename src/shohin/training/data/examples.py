@@ -18,6 +18,7 @@ from shohin.errors import InputError, MemoryBudgetError
 from shohin.runtime.memory import resident
 from shohin.specs import Array, Shape, format_shape
 from shohin.training.data import images
+from shohin.training.data.converted import Converted
 from shohin.training.data.disk import Spool
 from shohin.training.data.inputs import Feed
 from shohin.training.data.labels import Target
@@ -80,12 +81,15 @@ class Examples:
         self._shrunk: Spool | None = None  # Pixels of the large images, and b"" for the others.
         self._selection: tuple[Shuffle, int] | None = None
         self._count = count = len(records)
+        self._converted = Converted(count)
         checked = range(0, count, -(-count // _PROBES)) if records.computed else range(count)
         checksum = zlib.crc32(str(count).encode())
         for position, index in enumerate(checked):
             arrays = self._sample(index, first_time=not records.computed)
             if records.computed and not all(map(np.array_equal, arrays, self._sample(index))):
                 arrays = []  # It is augmented at random, so it cannot identify the data.
+            if not records.computed:
+                self._converted.append(arrays)
             for array in arrays:
                 checksum = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, checksum)
             if report is not None:
@@ -113,7 +117,7 @@ class Examples:
             indices = [self._index(each if order is None else order[each]) for each in positions]
             stacks: list[Array] = []
             for row, index in enumerate(indices):
-                for slot, array in enumerate(self._sample(index)):
+                for slot, array in enumerate(self._converted.read(index) or self._sample(index)):
                     if not row:
                         stacks.append(buffers.array(slot, size, array)[: len(indices)])
                     stacks[slot][row] = array
