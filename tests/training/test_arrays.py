@@ -241,12 +241,15 @@ def test_the_digest_follows_the_contents():
     assert examples((X, Y)).digest != examples((X, spoiled(Y, 0))).digest
 
 
-def test_batches_share_one_buffer_and_a_split_shares_no_sample():
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
+def test_batches_share_one_buffer_and_a_split_shares_no_sample(monkeypatch, kept_bytes):
+    monkeypatch.setattr("shohin.training.data.converted._LARGEST", kept_bytes)
     training, held = examples((X, Y)).split(0.25, seed=0)
     buffers, seen, addresses = BatchBuffers(), [], set()
     for part in (training, held):
         for batch in part.batches(4, buffers, Shuffle(len(part), 0, 0)):
             assert_array_equal(batch.inputs[0], X[batch.indices])
+            assert_array_equal(batch.labels, Y[batch.indices])
             seen.append(batch.indices)
             addresses.add(batch.inputs[0].ctypes.data)
     assert [len(indices) for indices in seen] == [4, 4, 1, 3]

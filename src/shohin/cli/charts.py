@@ -80,11 +80,13 @@ def stacked(layers: Mapping[str, Sequence[float]], limits: Mapping[str, float], 
         hint = f"<title>{escape(name)}: up to {max(sizes):.1f} MiB</title>"
         marks.append(f'<polygon points="{outline}" fill="{colours[name]}">{hint}</polygon>')
         floor = roof
-    for number, (name, level) in enumerate(limits.items()):
-        y, (x, anchor) = frame.y(level), [(_LEFT + 4, "start"), (920 - _RIGHT, "end")][number % 2]
+    for name, level in limits.items():
+        y, shift = frame.y(level), -5 if name == max(limits, key=limits.__getitem__) else 14
         marks.append(f'<path class="limit" d="M{_LEFT} {y:.1f}H{920 - _RIGHT}"/>')
         label = f"{escape(name)}, {level:.1f} MiB"
-        marks.append(f'<text x="{x}" y="{y - 5:.1f}" text-anchor="{anchor}">{label}</text>')
+        marks.append(
+            f'<text x="{920 - _RIGHT}" y="{y + shift:.1f}" text-anchor="end">{label}</text>'
+        )
     return frame.draw(marks, "Memory over time", across, "MiB") + _legend(colours)
 
 

@@ -43,6 +43,7 @@ Event: TypeAlias = dict[str, Any]
 Callback: TypeAlias = Callable[[Event], object]
 
 _log = logging.getLogger("shohin")
+_DECODERS_BYTES = 3 << 20  # What stays resident once real files have been listed and decoded.
 _CALIBRATION_SAMPLES = 128
 _CALIBRATION_STEPS = 4  # Without a data set, copies of this many recent batches are kept.
 
@@ -109,7 +110,11 @@ class Session:
         """The learner as it is prepared now, or else for the shapes that the model states."""
         if self._shapes is not None:
             return self._ready(self._shapes, pictures)
-        return self.ready([feed.stated_shape() for feed in self.feeds], pictures)
+        self.spare += _DECODERS_BYTES * pictures
+        try:
+            return self.ready([feed.stated_shape() for feed in self.feeds], pictures)
+        finally:
+            self.spare -= _DECODERS_BYTES * pictures
 
     def _replace(self, choices: dict[str, Any] | None = None) -> None:
         self.learner.close()
