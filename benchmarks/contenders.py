@@ -113,14 +113,39 @@ def torch_training(name, x, y, threads, channels_last):
     import torch
 
     network, images = _torch_network(name, threads, channels_last, x)
-    optimizer = torch.optim.AdamW(network.parameters(), 1e-5, fused=True)
-    labels = torch.from_numpy(y)
+    labels, loss = torch.from_numpy(y), torch.nn.functional.cross_entropy
+    return _torch_step(network.parameters(), lambda: loss(network(images), labels))
+
+
+def _torch_step(parameters, compute_loss):
+    import torch
+
+    optimizer = torch.optim.AdamW(parameters, 1e-5, fused=True)
 
     def call():
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(network(images), labels)
+        loss = compute_loss()
         loss.backward()
         optimizer.step()
         return loss.item()
 
     return call
+
+
+def shohin_lora(inputs, y, threads):
+    import shohin
+
+    options = {"loss": "mse", "train": "lora:8", "optimizer": shohin.AdamW(1e-5)}
+    trainer = shohin.Trainer(models.onnx_path("minilm"), threads=threads, **options)
+    return lambda: trainer.step(inputs, y)
+
+
+def torch_lora(inputs, y, threads):
+    import torch
+
+    from benchmarks.encoder import adapted_encoder
+
+    torch.set_num_threads(threads)
+    encode, adapters = adapted_encoder(8)
+    tokens, target = torch.from_numpy(inputs["input_ids"]), torch.from_numpy(y)
+    return _torch_step(adapters, lambda: torch.nn.functional.mse_loss(encode(tokens), target))

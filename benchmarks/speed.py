@@ -67,7 +67,7 @@ def _best_layout(times):
 
 def inference(names=models.NAMES):
     peers = ["ONNX Runtime", "OpenVINO", "ncnn", "PyTorch"]
-    header("Model", "Threads", "Shohin", *peers, "Fastest peer / Shohin", "Error")
+    header("Model", "Threads", "Shohin", *peers, "Fastest peer / Shohin", "Of peak", "Error")
     ratios = []
     for name in names:
         path, inputs = str(models.onnx_path(name)), inputs_of(name)
@@ -89,16 +89,36 @@ def inference(names=models.NAMES):
             ratio = min(times[peer] for peer in peers if peer in times) / times["Shohin"]
             ratios += [ratio] * (name != "excite")
             cells = [milliseconds(times.get(each)) for each in ("Shohin", *peers)]
-            row(name, threads, *cells, f"{ratio:.2f}", f"{error:.0e}")
+            share = _share_of_peak(path, inputs, threads, times["Shohin"])
+            row(name, threads, *cells, f"{ratio:.2f}", share, f"{error:.0e}")
     if ratios:
         print(f"\nGeometric mean, without excite: {statistics.geometric_mean(ratios):.2f}")
 
 
-def training(names=("mobilenetv2", "resnet18")):
+def _lora_row():
+    inputs = {name: np.tile(array, (8, 1)) for name, array in inputs_of("minilm").items()}
+    arguments = inputs, np.zeros((8, 128, 384), np.float32), 2
+    field = {"Shohin": contenders.shohin_lora, "PyTorch": contenders.torch_lora}
+    ours, theirs = race({name: (make, arguments) for name, make in field.items()})[0].values()
+    row("minilm", milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}", *"---")
+
+
+def _share_of_peak(path, inputs, threads, seconds):
+    import shohin
+    from shohin.compiler.peak import peak_operations
+
+    operations = sum(step.operations for step in shohin.load(path, threads).profile(inputs, 1))
+    return f"{operations / seconds / peak_operations(threads):.0%}"
+
+
+def training(names=("mobilenetv2", "resnet18", "minilm")):
     budgets = {"mobilenetv2": "128MiB", "resnet18": "272MiB"}
     header("Model", "Shohin", "PyTorch", "PyTorch / Shohin", "Budget", "In budget", "Slowdown")
     x, y = images(8), np.arange(8) * 100
     for name in names:
+        if name == "minilm":
+            _lora_row()
+            continue
         field = {
             "Shohin": (contenders.shohin_training, (name, x, y, 2)),
             "PyTorch first": (contenders.torch_training, (name, x, y, 2, False)),

@@ -9,8 +9,8 @@ import time
 
 import numpy as np
 
-ROUNDS = 7
-TURN_SECONDS = 0.4
+ROUNDS = 5
+TURN_SECONDS = 0.3
 REST_SECONDS = 0.25  # For the last contender's spinning threads to fall asleep.
 
 
