@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the ratios in docs/performance.md: `python -m benchmarks.chart`."""
+"""`python -m benchmarks.chart` draws docs/performance.svg from the tables of its page."""
 
 from pathlib import Path
 
