@@ -7,7 +7,6 @@ written: subtract the zero points, contract, requantise.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -156,10 +155,9 @@ class ConvFilterGradient(_Convolution):
 
 def _contract(operation: Primitive, a: Value, b: Value) -> Value:
     require(a.dtype == b.dtype, f"cannot multiply {a.dtype} by {b.dtype}")
-    prepare: Callable[[Value], Value] = widen
-    if a.dtype.itemsize == 1 and a.dtype.kind in "iu":
-        prepare = lambda value: cast(value, INT16)  # noqa: E731
-    left, right = prepare(a), prepare(b)
+    left, right = widen(a), widen(b)
+    if left.dtype.itemsize == 1 and left.dtype.kind in "iu":
+        left, right = cast(left, INT16), cast(right, INT16)
     if a.size == 0 or b.size == 0:
         empty = Node(operation, (left, right)).output
         result = full(empty.shape, 0, empty.dtype)

@@ -10,16 +10,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 from shohin.codegen import scalar
 from shohin.codegen.function import Function, Mutable, unravel
 from shohin.codegen.instructions import fold_lanes
 from shohin.codegen.vector import Pointer, Vector
+from shohin.graph.elementwise import Map
 from shohin.graph.reduction import identity
 from shohin.kernels.contract import Kernel, divide_up, share
-from shohin.kernels.formula import Epilogue, Formula, Place
+from shohin.kernels.formula import Apply, Epilogue, Formula, Place
 from shohin.kernels.map import Axis, common_axes, moved
 from shohin.specs import DType, Shape
 
@@ -138,8 +139,14 @@ class ReduceKernel(Kernel):
         }
 
     def _accumulate(self, code: Function, totals: dict[int, Mutable], places: list[Place]) -> None:
-        last = self._loops[2]
+        last, prologue = self._loops[2], self.prologue
+        term = prologue.terms[prologue.results[0]]
+        if self.function == "add" and isinstance(term, Apply) and term.operation == Map("multiply"):
+            prologue = replace(prologue, results=term.arguments)  # For one multiply-add.
         for offset, total in totals.items():
             here = moved(places, [last], [offset])
-            (value,) = self.prologue.run(code, here, last.strides, total.value.lanes)
-            total.value = scalar.FUNCTIONS[self.function](total.value, value)
+            value, *factor = prologue.run(code, here, last.strides, total.value.lanes)
+            if factor:
+                total.value = value.multiply_add(factor[0], total.value)
+            else:
+                total.value = scalar.FUNCTIONS[self.function](total.value, value)
