@@ -18,6 +18,9 @@ from shohin.codegen.vector import BOOL, INDEX, Index, Pointer, Vector
 from shohin.runtime import abi
 
 _PAUSES = 16  # Between offers of the core to another thread: about half a microsecond.
+# Pauses before the caller's first offer: longer than most tasks, because a busy process that
+# takes the offer keeps the core for milliseconds.
+_CALLER_PATIENCE = 16384
 _IDLE_ROUNDS = 600  # About half a millisecond, which bridges the gap between two calls.
 
 
@@ -53,10 +56,10 @@ def _run_task(step: Pointer, task: Index, thread: Index) -> Vector:
     return _call(step + abi.STEP_FUNCTION, arguments, task, thread, 0)
 
 
-def _wait_briefly(pool: Pointer, rounds: Vector) -> None:
+def _wait_briefly(pool: Pointer, rounds: Vector, patience: int = 0) -> None:
     code = pool.code
     pause(code)
-    with code.when((rounds % _PAUSES).equals(_PAUSES - 1)):
+    with code.when((rounds % _PAUSES).equals(_PAUSES - 1) & (rounds > patience)):
         _call(pool + abi.POOL_YIELD)
 
 
@@ -102,7 +105,7 @@ def _share(pool: Pointer, step: Pointer, tasks: Vector) -> None:
     with code.repeat() as again:
         again.value = _read(pool + abi.POOL_DONE, "acquire") < tasks
         with code.when(again.value):
-            _wait_briefly(pool, rounds.value)
+            _wait_briefly(pool, rounds.value, _CALLER_PATIENCE)
         rounds.value += 1
 
 
