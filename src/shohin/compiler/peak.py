@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,10 +36,16 @@ def peak_operations(threads: int) -> float:
     pages = memory.executable(image)
     function = _ENTRY(pages.address + entry)
     zeros = np.zeros((threads, chains * lanes), np.float32)
-    seconds = []
+    cores, seconds = sorted(os.sched_getaffinity(0)), []
+
+    def spin(number: int) -> None:
+        # In so short a run, the system may leave new threads on one core.
+        os.sched_setaffinity(0, [cores[number % len(cores)]])
+        function(zeros[number].ctypes.data, 0, 0, 0)
+
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
             start = time.perf_counter()
-            list(pool.map(lambda row: function(row.ctypes.data, 0, 0, 0), zeros))
+            list(pool.map(spin, range(threads)))
             seconds.append(time.perf_counter() - start)
     return 2 * lanes * chains * _TURNS * threads / min(seconds)

@@ -29,7 +29,7 @@ def result_lanes(target: Target, dtype: DType) -> int:
 def _cycles(rows: int, vectors: int) -> float:
     """For one step, on two multiply-add and two load ports with a latency of four."""
     busiest = max(rows * vectors / 2, (rows + vectors) / 2, 4)
-    return busiest + 0.15 * (rows + vectors) / 2 + 0.1
+    return busiest + 0.4 * (rows + vectors) / 2 + 0.5  # Loads and the loop are not quite free.
 
 
 def _total_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
