@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shohin.codegen.target import host_target
-from shohin.compiler.assembly import assemble
+from shohin.compiler.assembly import assemble, raw_bytes
 from shohin.compiler.pipeline import plan_graph
 from shohin.graph import ops
 from shohin.graph.core import Graph, interpret
@@ -38,7 +38,8 @@ def build(graph, threads=1, target=None, guard=None, **options):
     """
     weights = {}
 
-    def save(contents):
+    def save(array):
+        contents = raw_bytes(array)
         name = cache.digest(contents)
         weights[name] = memory.holding(contents)
         return name

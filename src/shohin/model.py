@@ -76,7 +76,7 @@ class Model:
                 executable is not None
                 and type(only) is np.ndarray
                 and only.shape == (port := executable.inputs[0]).shape
-                and only.dtype is port.dtype
+                and only.dtype == port.dtype
             ):
                 port[...] = only
             else:

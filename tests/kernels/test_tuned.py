@@ -137,6 +137,14 @@ def test_quantised_layers_on_raw_bytes(seed, monkeypatch):
     check_compiled(layers, x, zero, **options)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_one_row_by_weights_that_fit_in_bytes(seed):
+    random, options = case(seed)
+    (x,), columns = normal(random, (1, 45), dtype=np.int16), [16, 64, 90, 128, 200][seed % 5]
+    weights = ops.constant(random.integers(-128, 128, (45, columns)), np.int16)
+    check_compiled(lambda x: [ops.matmul(x, weights)], x, **options)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_matmul(seed):
     random, options = case(seed)

@@ -27,7 +27,7 @@ PAGED_CHUNK = 1 << 17  # Elements of a paged variable that are updated before th
 _KEPT_OBJECTS = 1024
 
 _recent_objects: dict[Kernel, bytes] = {}
-SaveWeights = Callable[[memoryview], str]  # Stores a constant, and gives its name.
+SaveWeights = Callable[[Array], str]  # Stores a constant, and gives its name.
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -139,9 +139,7 @@ def assemble(planned: Planned, save: SaveWeights, paged: Collection[str] = ()) -
     jumps: dict[int, Label] = {}
     # Packing, hashing and writing weights all leave the interpreter free to generate code.
     with ThreadPoolExecutor(1) as storer:
-        assembler = _Assembler(
-            planned, lambda array: storer.submit(lambda: save(raw_bytes(array))), paged
-        )
+        assembler = _Assembler(planned, lambda array: storer.submit(save, array), paged)
         for step in planned.schedule.steps:
             if isinstance(step, Label):
                 labels[step] = len(steps)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shohin.codegen.target import Target, host_target
-from shohin.compiler.assembly import assemble, raw_bytes
+from shohin.codegen.target import host_target
+from shohin.compiler.assembly import SaveWeights, assemble, raw_bytes
 from shohin.compiler.description import spec_facts
 from shohin.compiler.identity import file_identity
 from shohin.compiler.pipeline import plan_graph
@@ -27,7 +26,7 @@ from shohin.rewrites.batching import in_parts, is_same_for_fewer, keeps_samples_
 from shohin.runtime import cache
 from shohin.runtime.memory import Pages
 from shohin.runtime.program import Program
-from shohin.specs import TensorSpec, dtype_named
+from shohin.specs import Array, TensorSpec, dtype_named
 
 if TYPE_CHECKING:
     from shohin.compiler.training import TrainingCompiler
@@ -36,18 +35,10 @@ _LARGEST_TENSOR = 16 << 20  # Bytes: about half of a large last-level cache.
 
 
 class Service:
-    """`target` defaults to this processor, and `store` to the cache."""
-
-    def __init__(
-        self,
-        contents: memoryview,
-        path: Path | None,
-        target: Target | None = None,
-        store: Callable[[memoryview], tuple[str, Pages]] = cache.save_weights,
-    ) -> None:
+    def __init__(self, contents: memoryview, path: Path | None) -> None:
         self._file = ModelFile(contents, path)
-        self._target = target or host_target()
-        self._store = store
+        self._target = host_target()
+        self._names: dict[object, str] = {}  # Of the views of the file that are in the cache.
 
     @cached_property
     def source(self) -> Source:
@@ -62,8 +53,8 @@ class Service:
     def answer(self, request: Request) -> Answer:
         weights: dict[str, Pages] = {}
 
-        def save(contents: memoryview) -> str:
-            name, weights[name] = self._store(contents)
+        def save(array: Array) -> str:
+            name, weights[name] = self._stored(array)
             return name
 
         try:
@@ -75,7 +66,19 @@ class Service:
         except RecursionError:
             raise UnsupportedError(f"{self._file.name} is nested too deeply") from None
 
-    def _describe(self, request: Describe, save: Callable[[memoryview], str]) -> dict[str, Any]:
+    def _stored(self, array: Array) -> tuple[str, Pages]:
+        """A mere view of the file is packed and hashed once, however many shapes use it."""
+        if not np.may_share_memory(array, np.frombuffer(self._file.contents, np.uint8)):
+            return cache.save_weights(raw_bytes(array))
+        view = array.ctypes.data, array.shape, array.strides, array.dtype
+        name = self._names.get(view)
+        pages = cache.load_weights(name, array.nbytes) if name else None
+        if name is None or pages is None:
+            name, pages = cache.save_weights(raw_bytes(array))
+            self._names[view] = name
+        return name, pages
+
+    def _describe(self, request: Describe, save: SaveWeights) -> dict[str, Any]:
         source = self.source
         optional = [TensorSpec(name, a.shape, a.dtype) for name, a in source.defaults.items()]
         wanted = request.with_classes
@@ -89,13 +92,13 @@ class Service:
             "parameters": {name: a.shape for name, a in source.parameters.items()}
             if wanted
             else {},
-            "state": {name: save(raw_bytes(array)) for name, array in source.state.items()},
+            "state": {name: save(array) for name, array in source.state.items()},
             "training": source.training and asdict(source.training),
             "classes": self._training.classes() if wanted else None,
             "companions": {str(path): file_identity(path) for path in source.companions},
         }
 
-    def _infer(self, request: Infer, save: Callable[[memoryview], str]) -> Program:
+    def _infer(self, request: Infer, save: SaveWeights) -> Program:
         source = self.source
         pairs = list(zip(source.inputs, request.shapes, strict=True))
         inputs = [ops.argument(shape, spec.dtype, spec.name) for spec, shape in pairs]

@@ -13,7 +13,7 @@ from shohin.autodiff.prefix import split_frozen_prefix
 from shohin.autodiff.step import Objective, is_micro_batch_loop, step_graph
 from shohin.codegen.target import Target
 from shohin.compiler import trainable
-from shohin.compiler.assembly import SaveWeights, assemble, raw_bytes
+from shohin.compiler.assembly import SaveWeights, assemble
 from shohin.compiler.description import spec_facts
 from shohin.compiler.pipeline import Planned, plan_graph
 from shohin.compiler.requests import Examine, Export, Prepare, Train
@@ -94,7 +94,7 @@ class TrainingCompiler:
                     "order": stored.order,
                     "dtype": model.variables[name].dtype.name,
                     "is_statistic": stored.is_statistic,
-                    "contents": save(raw_bytes(stored.contents)),
+                    "contents": save(stored.contents),
                 }
                 for name, stored in model.tensors.items()
             },

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shohin import checking
-from shohin.compiler.assembly import assemble
+from shohin.compiler.assembly import assemble, raw_bytes
 from shohin.compiler.pipeline import plan_graph
 from shohin.deploy.layout import Deployment, Entry
 from shohin.errors import InputError, UnsupportedError
@@ -18,7 +18,7 @@ from shohin.graph.staging import ValueNeeded
 from shohin.kernels.contract import Machine
 from shohin.runtime.cache import digest
 from shohin.runtime.program import Program
-from shohin.specs import Shape, TensorSpec
+from shohin.specs import Array, Shape, TensorSpec
 
 
 @dataclass
@@ -28,7 +28,8 @@ class Builder:
     machine: Machine
     constants: dict[str, memoryview] = field(default_factory=dict)
 
-    def save(self, contents: memoryview) -> str:
+    def save(self, array: Array) -> str:
+        contents = raw_bytes(array)
         name = digest(contents)
         self.constants[name] = contents
         return name

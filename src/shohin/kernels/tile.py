@@ -110,17 +110,13 @@ class Tile:
             )
 
     def _steps(self, rows: list[Pointer], stride: int, panel: Pointer, count: int) -> None:
-        span = self.lanes * self.group
         by_lane = self.code.target.multiplies_by_lane and stride == 1 and count == self.lanes
         dtype = rows[0].dtype
         rows = [row.retyped(INT32) for row in rows] if self.group > 1 else rows
         bundles = [row.load(count) for row in rows] if by_lane else []
         for step in range(count):
             line = panel + step * self.width * self.group
-            vectors = [
-                (line + number * span).load(span).convert(dtype)
-                for number in range(len(self.totals[0]))
-            ]
+            vectors = self._line(line, dtype)
             for number, totals in enumerate(self.totals):
                 if by_lane:
                     factor = bundles[number].shuffle([step] * self.lanes)
@@ -129,6 +125,15 @@ class Tile:
                 factor = factor.bitcast(dtype) if self.group > 1 else factor
                 for total, vector in zip(totals, vectors, strict=True):
                     total.value = add_products(total.value, factor, vector)
+
+    def _line(self, line: Pointer, dtype: DType) -> list[Vector]:
+        span, count = self.lanes * self.group, len(self.totals[0])
+        if line.dtype.itemsize == dtype.itemsize:
+            return [(line + number * span).load(span) for number in range(count)]
+        # Bytes for int16 rows: a line's two halves share its words, as shifts beat widening.
+        half = min(self.width // self.lanes // 2, count)
+        words = [(line.retyped(dtype) + number * span).load(span) for number in range(half)]
+        return [*(word << 8 >> 8 for word in words), *(word >> 8 for word in words)][:count]
 
     def results(self, row: int) -> Iterator[tuple[int, Vector]]:
         """One row's vectors, by column, without the panel's padding."""

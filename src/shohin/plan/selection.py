@@ -14,7 +14,7 @@ import numpy as np
 from shohin.graph import ops
 from shohin.graph.contraction import Conv, ConvFilterGradient, ConvTranspose, Matmul
 from shohin.graph.core import Node, Primitive, TensorType, Value, apply
-from shohin.graph.dtypes import FLOAT32, INT16, is_float
+from shohin.graph.dtypes import FLOAT32, INT16, INT32, is_float
 from shohin.graph.movement import Transpose
 from shohin.graph.pooling import Pool, PoolGradient
 from shohin.graph.reduction import Reduce
@@ -26,7 +26,6 @@ from shohin.kernels.sliding import depthwise_splits
 from shohin.kernels.tile import panel_width
 from shohin.kernels.winograd import filter_matrix
 from shohin.plan import launches
-from shohin.specs import DType
 
 _FEW_CHANNELS = 8  # Below this, a tap is too little work to be worth its own addresses.
 _SMALL_CONVOLUTION = 2**20  # Products. Fewer are so quick that they may as well be exact.
@@ -89,9 +88,9 @@ class Selection:
                 return self._split_reduction(operation, inputs[0])
         return None
 
-    def _pack(self, b: Value, leading: int, width: int, dtype: DType) -> Value:
+    def _pack(self, b: Value, leading: int, width: int) -> Value:
         """[leading..., taps..., depth, columns] -> [leading..., panels, taps..., depth, width]."""
-        group = self.machine.target.products_per_lane(dtype)
+        group = self.machine.target.products_per_lane(b.dtype)
         b = _pad_axis(_pad_axis(b, -1, width), -2, group)
         b = ops.reshape(
             b, (*b.shape[:-2], b.shape[-2] // group, group, b.shape[-1] // width, width)
@@ -138,11 +137,13 @@ class Selection:
         result, target = Node(Matmul(), (a, b)).output.type, self.machine.target
         width = panel_width(target, a.dtype, b.shape[-1], 1 if a.shape[-2] == 1 else None)
         a = _pad_axis(a, -1, target.products_per_lane(a.dtype))
-        if a.shape[-2] == 1 and b.dtype == INT16 and b.array is not None:
-            # One row is limited by reading the weights, so keep them as bytes if they fit.
-            b = ops.cast(b, np.int8) if b.array.min() >= -128 and b.array.max() < 128 else b
-        launch = launches.PackedMatmul(result, width, b.shape[:-2])
-        return apply(launch, a, self._pack(b, b.rank - 2, width, a.dtype))
+        packed = self._pack(b, b.rank - 2, width)
+        halves = a.shape[-2] == 1 and b.dtype == INT16 and width % (2 * target.lanes(INT32)) == 0
+        if halves and b.array is not None and b.array.min() >= -128 and b.array.max() < 128:
+            # One row is limited by reading the weights, so keep them as bytes; see Tile._line.
+            lines = ops.reshape(ops.cast(packed, np.int8), (*packed.shape[:-2], 2, -1))
+            packed = ops.move_axis(lines, -1, -2)
+        return apply(launches.PackedMatmul(result, width, b.shape[:-2]), a, packed)
 
     def _conv(self, operation: Conv | ConvTranspose, x: Value, filters: Value) -> Value:
         result = Node(operation, (x, filters)).output.type
@@ -209,7 +210,7 @@ class Selection:
             depth *= merged
         width = panel_width(target, x.dtype, filters.shape[-1])
         launch = launches.PackedConv(result, window, groups, depth, width, transposed)
-        return apply(launch, x, self._pack(filters, 1, width, x.dtype))
+        return apply(launch, x, self._pack(filters, 1, width))
 
     def _winograd_order(self, x: Value, filters: Value, window: Window) -> int:
         """The cell size with the lowest estimated time, or 0 for the direct convolution."""
@@ -242,9 +243,7 @@ class Selection:
         self, result: TensorType, x: Value, filters: Value, window: Window, order: int
     ) -> Value:
         width = panel_width(self.machine.target, FLOAT32, filters.shape[-1])
-        taps = ops.reshape(
-            self._pack(filters, 1, width, x.dtype), (-1, 9, filters.shape[-2] * width)
-        )
+        taps = ops.reshape(self._pack(filters, 1, width), (-1, 9, filters.shape[-2] * width))
         points = self._matmul(ops.constant(filter_matrix(order)[None]), taps)
         return apply(launches.Winograd(result, window, order, width), x, points)
 
