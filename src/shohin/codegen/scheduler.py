@@ -124,8 +124,9 @@ def driver(target: Target) -> str:
         position.value = kind.equals(abi.JUMP).select(count, number + 1)
         with code.when(kind.equals(abi.JUMP_UNLESS)):
             position.value = arguments.load_pointer(BOOL).load().select(number + 1, count)
-        with code.when(kind.equals(abi.RELEASE)):
-            _call(pool + abi.POOL_ADVISE, arguments.load(), count, abi.DROP_PAGES)
+        for paging, advice in ((abi.RELEASE, abi.DROP_PAGES), (abi.FETCH, abi.MAP_PAGES)):
+            with code.when(kind.equals(paging)):
+                _call(pool + abi.POOL_ADVISE, arguments.load(), count, advice)
         with code.when(kind.equals(abi.KERNEL)):
             shared = (count > 1) & ((pool + abi.POOL_THREADS).load() > 1)
             with code.when(shared):

@@ -112,6 +112,9 @@ class _Assembler:
                 (region, offset + start * view.dtype.itemsize * view.is_dense)
                 for (region, offset), view in zip(arguments, views, strict=True)
             ]
+            # Mapping a chunk at once is several times quicker than a fault for each page.
+            for place, dtype in {moved[number]: views[number].dtype for number in paged}.items():
+                yield Step(abi.FETCH, 0, kernel.size * dtype.itemsize, [place])
             yield self._kernel_step(step, kernel, moved)
             # From the variable's start, because touching one page maps its neighbours too.
             for region in dict.fromkeys(moved[number][0] for number in paged):

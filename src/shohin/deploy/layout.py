@@ -148,7 +148,7 @@ class Layout:
         ]
         rows = []
         for step in program.steps:
-            assert step.kind != abi.RELEASE
+            assert step.kind not in (abi.RELEASE, abi.FETCH)
             row = {
                 abi.STEP_KIND: (NUMBER, step.kind),
                 abi.STEP_FUNCTION: (IN_CODE, self.code_offsets[name] + step.entry),

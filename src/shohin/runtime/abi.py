@@ -3,9 +3,10 @@
 # A step: what to do; the kernel; its table of addresses; and its tasks, target or bytes.
 STEP_KIND, STEP_FUNCTION, STEP_ARGUMENTS, STEP_COUNT = range(4)
 STEP_WORDS = 4
-END, KERNEL, JUMP, JUMP_UNLESS, RELEASE = range(5)
+END, KERNEL, JUMP, JUMP_UNLESS, RELEASE, FETCH = range(6)
 
 DROP_PAGES = 4  # MADV_DONTNEED.
+MAP_PAGES = 23  # MADV_POPULATE_WRITE. Before Linux 5.14 it fails, and pages fault in one by one.
 ALIGNMENT = 64  # Of every buffer, in bytes.
 CALL_COUNTER = "shohin.calls"  # The uint32 variable that seeds every random number of a call.
 

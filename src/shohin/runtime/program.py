@@ -30,7 +30,7 @@ class Port(NamedTuple):
 class Step(NamedTuple):
     kind: int  # From `abi`.
     entry: int  # Where its kernel starts in the code.
-    amount: int  # Its tasks, the step that it jumps to, or the bytes that it releases.
+    amount: int  # Its tasks, the step that it jumps to, or the bytes that it pages.
     arguments: list[tuple[int, int]]  # Each is a region and an offset in bytes.
     kernel: str = ""
     origins: tuple[str, ...] = ()  # The model's nodes that it computes.

@@ -13,7 +13,7 @@ from shohin.training.memory import MEBIBYTE, format_size
 _SEGMENTS = (2, 4, 8, 16)
 _KERNEL_BYTES, _STEP_BYTES = 3500, 2500  # Code and tables, for the step and for evaluation.
 _PAGED_WINDOW = 5 * MEBIBYTE // 2  # Of paged state that is mapped while a part is updated.
-_PAGING_CYCLES_PER_BYTE = 1.0
+_PAGING_CYCLES_PER_BYTE = 0.7
 _CACHE_FRIENDLY = 96 * MEBIBYTE  # An arena up to this gains nothing from being smaller.
 _NOISE = MEBIBYTE  # How much the interpreter's size differs from run to run.
 
