@@ -9,7 +9,7 @@ from typing import Literal
 
 from shohin.formats.onnx.operators.common import real, scalar, widened
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
+from shohin.graph import ops, trigonometry
 from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
 from shohin.graph.logarithms import logarithm
@@ -56,64 +56,9 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 for _name, _function in (_UNARY | _BINARY).items():
     operator(_name)(_function)
 
-_HUGE = 2.0**27  # From here on, x * x + 1 rounds to x * x even in float64.
 
-
-@operator("Tan")
-@widened
-def tan(x: Value) -> Value:
-    return ops.sin(x) / ops.cos(x)
-
-
-@operator("Asin")
-@widened
-def asin(x: Value) -> Value:
-    return 2 * ops.atan(x / (1 + ops.sqrt((1 - x) * (1 + x))))
-
-
-@operator("Acos")
-@widened
-def acos(x: Value) -> Value:
-    return 2 * ops.atan(ops.sqrt((1 - x) / (1 + x)))
-
-
-@operator("Sinh")
-@widened
-def sinh(x: Value) -> Value:
-    # By the half angle, which neither cancels near zero nor overflows before the result does.
-    up, down = ops.expm1(x * 0.5), ops.expm1(x * -0.5)
-    return (up - down) * ((up + down) * 0.5 + 1)
-
-
-@operator("Cosh")
-@widened
-def cosh(x: Value) -> Value:
-    up, down = ops.exp(x * 0.5), ops.exp(x * -0.5)
-    return up * 0.5 * up + down * 0.5 * down
-
-
-@operator("Asinh")
-@widened
-def asinh(x: Value) -> Value:
-    size = ops.where(x < 0, -x, x)
-    small, large = ops.minimum(size, _HUGE), ops.maximum(size, _HUGE)
-    result = ops.log1p(small + small * small / (1 + ops.sqrt(1 + small * small)))
-    result = ops.where(size > _HUGE, ops.log(large) + math.log(2), result)
-    return ops.where(x < 0, -result, result)
-
-
-@operator("Acosh")
-@widened
-def acosh(x: Value) -> Value:
-    excess = ops.minimum(x, _HUGE) - 1
-    result = ops.log1p(excess + ops.sqrt(excess) * ops.sqrt(excess + 2))
-    return ops.where(x > _HUGE, ops.log(x) + math.log(2), result)
-
-
-@operator("Atanh")
-@widened
-def atanh(x: Value) -> Value:
-    return (ops.log1p(x) - ops.log1p(-x)) * 0.5
+for _name in ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
+    operator(_name)(widened(getattr(trigonometry, _name.lower())))
 
 
 @operator("IsInf")
