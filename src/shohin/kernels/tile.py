@@ -56,7 +56,8 @@ def panel_width(target: Target, dtype: DType, columns: int, rows: int | None = N
 
     def cycles(tile: tuple[int, int]) -> float:
         height = tile_rows(target, dtype, count, tile[1] * lanes)
-        bias = 1 if tile == target.tiles[0] else 1.02
+        # A separate multiplication needs one more register, which only the first tile leaves.
+        bias = 1 if tile == target.tiles[0] else 1.02 if target.multiplies_and_adds(dtype) else 1.1
         return _total_cycles(count, vectors, height, tile[1]) * bias
 
     return lanes * min((tile for tile in target.tiles if tile[1] <= vectors), key=cycles)[1]
