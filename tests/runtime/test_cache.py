@@ -55,6 +55,24 @@ def test_damage_means_compiling_again(path, suffix, damage):
     assert_close(shohin.load(path).run(X)["y"], expected())
 
 
+def test_only_private_files_are_trusted(path):
+    cache.save_entry("key", b"code")
+    file = cache.cache_folder() / "key.entry"
+    assert file.stat().st_mode & 0o777 == 0o600 and cache.load_entry("key") == b"code"
+    file.chmod(0o666)
+    assert cache.load_entry("key") is None
+
+
+def test_small_weights_that_a_power_cut_left_as_zeros_are_noticed(path):
+    name, _ = cache.save_weights(memoryview(b"weights"))
+    file = cache.cache_folder() / f"{name}.weights"
+    times = file.stat().st_atime_ns, file.stat().st_mtime_ns
+    assert cache.load_weights(name, 7) is not None
+    file.write_bytes(bytes(7))
+    os.utime(file, ns=times)
+    assert cache.load_weights(name, 7) is None
+
+
 @pytest.mark.parametrize("trouble", ["a file in its place", "open to others"])
 def test_an_unusable_folder_is_passed_over(path, trouble):
     folder = path.parent / "cache" / f"user-{os.geteuid()}"

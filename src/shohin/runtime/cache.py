@@ -14,7 +14,8 @@ import os
 import stat
 import time
 import weakref
-from functools import cache
+from functools import cache, partial
+from io import FileIO
 from pathlib import Path
 
 from shohin.runtime import memory
@@ -23,6 +24,7 @@ from shohin.runtime.memory import Pages
 MOST_BYTES = 4 << 30
 MOST_FILES = 8192
 _CHECKSUM_BYTES = 32
+_CHECKED_BYTES = 1 << 16  # Smaller weights are checksummed, which is quicker than syncing them.
 _RECENT_SECONDS = 600  # What was used this lately may be about to be mapped, so it stays.
 _PRUNING_SECONDS = 20  # Between looks at the folder, which may hold thousands of files.
 
@@ -46,8 +48,7 @@ def _usable_folder(chosen: str) -> Path:
         for each in (folder.parent, folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = folder.lstat()
-        private = found.st_uid == os.geteuid() and not found.st_mode & 0o022
-        if private and stat.S_ISDIR(found.st_mode) and os.access(folder, os.W_OK):
+        if _is_private(found) and stat.S_ISDIR(found.st_mode) and os.access(folder, os.W_OK):
             return folder
     import shutil
     import tempfile
@@ -74,7 +75,7 @@ def _write(name: str, *parts: bytes | memoryview, durable: bool = False) -> bool
     aside = path.with_name(f"{name}.{os.urandom(6).hex()}.part")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with aside.open("xb") as file:
+        with open(aside, "xb", opener=partial(os.open, mode=0o600)) as file:
             for part in parts:
                 file.write(part)
             if durable:
@@ -96,21 +97,31 @@ def save_entry(key: str, contents: bytes) -> None:
     _write(f"{key}.entry", _checksum(key, contents), contents)
 
 
+def _is_private(found: os.stat_result) -> bool:
+    return found.st_uid == os.geteuid() and not found.st_mode & 0o022
+
+
 def load_entry(key: str) -> bytes | None:
-    path = cache_folder() / f"{key}.entry"
     try:
-        stored = path.read_bytes()
-        os.utime(path)
+        with (cache_folder() / f"{key}.entry").open("rb", buffering=0) as file:
+            # Whoever may write the folder above ours can have swapped ours since it was checked.
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            stored = file.readall()
+            os.utime(file.fileno())
     except OSError:
         return None
     contents = stored[_CHECKSUM_BYTES:]
     return contents if stored[:_CHECKSUM_BYTES] == _checksum(key, contents) else None
 
 
-def _is_untouched(found: os.stat_result, name: str, size: int) -> bool:
-    """Weights are too large to checksum at each start. Their files get a time that is derived
-    from their name once they are complete, so any later write shows."""
-    return found.st_size == size and found.st_mtime_ns == _stamp(name)
+def _is_intact(file: FileIO, name: str, size: int) -> bool:
+    """Large weights would take too long to checksum at each start. Their files get a time that is
+    derived from their name once they are complete, so any later write shows."""
+    found = os.fstat(file.fileno())
+    if not _is_private(found) or (found.st_size, found.st_mtime_ns) != (size, _stamp(name)):
+        return False
+    return size > _CHECKED_BYTES or digest(file.readall()) == name
 
 
 def _stamp(name: str) -> int:
@@ -119,19 +130,19 @@ def _stamp(name: str) -> int:
 
 def save_weights(contents: memoryview) -> tuple[str, Pages]:
     """Their name and their pages: of a file if the cache takes one, else of plain memory."""
-    name = digest(contents)
-    pages = load_weights(name, len(contents))
-    if pages is None and _write(f"{name}.weights", contents, durable=True):
+    name, size = digest(contents), len(contents)
+    pages = load_weights(name, size)
+    if pages is None and _write(f"{name}.weights", contents, durable=size > _CHECKED_BYTES):
         with contextlib.suppress(OSError):
             os.utime(cache_folder() / f"{name}.weights", ns=(time.time_ns(), _stamp(name)))
-        pages = load_weights(name, len(contents))
+        pages = load_weights(name, size)
     return name, _loaded.setdefault(name, pages or memory.holding(contents))
 
 
 def load_weights(name: str, size: int) -> Pages | None:
     try:
         with (cache_folder() / f"{name}.weights").open("rb", buffering=0) as file:
-            if _is_untouched(os.fstat(file.fileno()), name, size):
+            if _is_intact(file, name, size):
                 os.utime(file.fileno(), ns=(time.time_ns(), _stamp(name)))
                 return _loaded.get(name) or _loaded.setdefault(
                     name, memory.mapped(file.fileno(), size)
