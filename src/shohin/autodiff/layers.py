@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -36,7 +36,7 @@ def variables_of(graph: Graph) -> dict[str, Value]:
     return {n.operation.name: n.output for n in graph.nodes if isinstance(n.operation, Variable)}
 
 
-def find_layers(graph: Graph, parameters: Sequence[str]) -> list[Layer]:
+def find_layers(graph: Graph, parameters: Container[str]) -> list[Layer]:
     """The layers in running order. The graph has a variable named for each parameter."""
     variables = {name: value for name, value in variables_of(graph).items() if name in parameters}
     made_of: dict[Value, list[str]] = {value: [name] for name, value in variables.items()}

@@ -141,10 +141,12 @@ class Concat(Primitive):
     def evaluate(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
 
-    def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
-        start = sum(part.shape[self.axis] for part in node.inputs[:position])
-        stop = start + node.inputs[position].shape[self.axis]
-        return slice_axis(cotangent, self.axis, start, stop)
+    def gradients(
+        self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]
+    ) -> Sequence[Value | None]:
+        (cotangent,) = cotangents
+        assert cotangent is not None
+        return split(cotangent, self.axis, [part.shape[self.axis] for part in node.inputs])
 
 
 @dataclass(frozen=True, eq=False)

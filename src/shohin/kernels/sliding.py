@@ -95,21 +95,35 @@ class _Sliding(Kernel):
                 uses.setdefault(source - origin, []).append((pixel, tap))
         return count, tuple((offset, tuple(uses[offset])) for offset in sorted(uses))
 
+    def _runs(self, extent: int, length: int) -> Iterator[tuple[range, tuple[int, Pattern]]]:
+        """Each run of strips that are alike, as their first pixels, with their size and pattern."""
+        axis, strips = self._axes[-1], divide_up(extent, length)
+        # A pattern changes only near the two ends of the input, and in the last strip.
+        margin, looked_at = divide_up(axis.span + axis.stride, length) + 2, {0, strips - 1}
+        for end in (0, self._extents(axis)[0]):
+            pixel = axis.source(end, 0) if self.transposed else (end + axis.before) // axis.stride
+            near = pixel // length
+            looked_at.update(range(max(near - margin, 0), min(near + margin + 1, strips)))
+        groups = itertools.groupby(
+            (number * length for number in sorted(looked_at)),
+            lambda start: self._pattern(start, min(length, extent - start)),
+        )
+        runs = [(next(starts), kind) for kind, starts in groups]
+        stops = [*(start for start, _ in runs[1:]), strips * length]
+        for (start, kind), stop in zip(runs, stops, strict=True):
+            yield range(start, stop - length + 1), kind
+
     def _strips(
         self, code: Function, table: Pointer, first: Index, stop: Index, longest: int
     ) -> Iterator[_Strip]:
         last = self._axes[-1]
         extent = self._extents(last)[1]
         length = even_size(extent, longest, last.stride if self.transposed else 1)
-        starts = range(0, extent, length)
         lanes = code.target.vector_bytes // max(self.dtype.itemsize, 4)
         for row in code.loop(first, stop):
             listed = self._list_taps(code, table, row)
-            for (count, pattern), alike in itertools.groupby(
-                starts, lambda start: self._pattern(start, min(length, extent - start))
-            ):
-                run = list(alike)
-                for start in code.loop(run[0], run[-1] + 1, length):
+            for run, (count, pattern) in self._runs(extent, length):
+                for start in code.loop(run.start, run.stop, length):
                     source = start // last.stride if self.transposed else start * last.stride
                     for channel, width in code.strips(self.channels, lanes):
                         yield _Strip(

@@ -15,6 +15,7 @@ from shohin.runtime.abi import ALIGNMENT
 from shohin.specs import Array
 
 KINDS = ("activations", "gradients", "scratch")
+_LOT = 4096  # Buffers that are fitted together, in quadratic time. Real models have fewer.
 
 
 def _size(home: Home) -> int:
@@ -22,6 +23,18 @@ def _size(home: Home) -> int:
 
 
 def _first_fit(homes: Sequence[Home]) -> tuple[int, dict[Home, int]]:
+    """The bytes that they take, and their offsets. Each lot lies above the one before."""
+    size = 0
+    offsets: dict[Home, int] = {}
+    for start in range(0, len(homes), _LOT):
+        lot = homes[start : start + _LOT]
+        placed = _lowest_offsets(lot)
+        offsets |= {home: size + offset for home, offset in zip(lot, placed, strict=True)}
+        size = max(offsets[home] + _size(home) for home in lot)
+    return size, offsets
+
+
+def _lowest_offsets(homes: Sequence[Home]) -> list[int]:
     """Put each, in turn, at the lowest offset that is free for its whole life."""
     first, last, sizes = (
         np.array(column, np.int64)
@@ -34,7 +47,7 @@ def _first_fit(homes: Sequence[Home]) -> tuple[int, dict[Home, int]]:
         free_from = np.concatenate([[0], np.maximum.accumulate(offsets[rivals] + sizes[rivals])])
         (gaps,) = np.nonzero(offsets[rivals] - free_from[:-1] >= sizes[number])
         offsets[number] = free_from[gaps[0] if len(gaps) else -1]
-    return int((offsets + sizes).max(initial=0)), dict(zip(homes, offsets.tolist(), strict=True))
+    return list(map(int, offsets))
 
 
 @dataclass(frozen=True)

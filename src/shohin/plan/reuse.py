@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -25,13 +26,12 @@ class Home:
 
 def _in_place_pairs(step: Run) -> Iterator[tuple[Buffer, Buffer]]:
     """(read, written), where each position of the first is read before the second's is written."""
-    for write in step.accesses:
-        if not (write.writes and write.by_position and write.view.is_whole):
-            continue
-        for read in step.accesses:
-            alone = all(each == read for each in step.accesses if each.buffer is read.buffer)
-            alike = read.view.runs == write.view.runs and read.buffer.bytes == write.buffer.bytes
-            if alone and alike and read.by_position and not read.writes and read.view.is_whole:
+    ways = Counter(access.buffer for access in set(step.accesses))
+    whole = [each for each in step.accesses if each.by_position and each.view.is_whole]
+    reads = [each for each in whole if not each.writes and ways[each.buffer] == 1]
+    for write in (each for each in whole if each.writes):
+        for read in reads:
+            if read.view.runs == write.view.runs and read.buffer.bytes == write.buffer.bytes:
                 yield read.buffer, write.buffer
 
 
@@ -50,9 +50,10 @@ class _Homes:
             self.of[buffer].touched.add(number)
             self.of[buffer].last = number if buffer.in_arena else len(self.steps)
         for start, end in schedule.loops:
-            for home in self.of.values():
-                if home.first < start <= home.last:
-                    home.last = max(home.last, end)
+            for step in self.steps[start : end + 1]:
+                for home in (self.of[access.buffer] for access in step.accesses):
+                    if home.first < start:  # The next turn needs it again.
+                        home.last = max(home.last, end)
 
     def merge(self, kept: Home, other: Home) -> None:
         kept.buffers += other.buffers
