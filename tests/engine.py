@@ -11,7 +11,7 @@ from shohin.graph import ops
 from shohin.graph.core import Graph, interpret
 from shohin.kernels.contract import Machine
 from shohin.runtime import cache, memory
-from shohin.runtime.session import Executable, Session
+from shohin.runtime.workspace import Executable, Workspace
 from tests.support import assert_close
 
 
@@ -32,7 +32,7 @@ def _spread_out(arena, flush_end):
 
 
 def build(graph, threads=1, target=None, guard=None, **options):
-    """The graph's executable and its session, with the arena full of NaN.
+    """The graph's executable and its workspace, with the arena full of NaN.
 
     With `guard` as "before" or "after", a stray byte on that side of any buffer ends the process.
     """
@@ -46,24 +46,24 @@ def build(graph, threads=1, target=None, guard=None, **options):
 
     planned = plan_graph(graph, Machine(target or host_target(), threads), **options)
     arena, gaps = _spread_out(planned.arena, guard == "after") if guard else (planned.arena, [])
-    session = Session(threads)
-    executable = Executable(assemble(replace(planned, arena=arena), save), weights, session)
-    np.asarray(session.arena)[:] = 0xFF
+    workspace = Workspace(threads)
+    executable = Executable(assemble(replace(planned, arena=arena), save), weights, workspace)
+    np.asarray(workspace.arena)[:] = 0xFF
     for gap in gaps:
-        assert memory.libc.mprotect(session.arena.address + gap, memory.PAGE, 0) == 0
-    return executable, session
+        assert memory.libc.mprotect(workspace.arena.address + gap, memory.PAGE, 0) == 0
+    return executable, workspace
 
 
 def execute(graph, arrays, variables=None, **options):
     """The graph's results as generated code computes them: its outputs, then its updates."""
-    executable, session = build(graph, **options)
+    executable, workspace = build(graph, **options)
     for name, array in (variables or {}).items():
-        session.variable(name, array.nbytes).array(array.shape, array.dtype)[...] = array
+        workspace.variable(name, array.nbytes).array(array.shape, array.dtype)[...] = array
     for port, array in zip(executable.inputs, arrays, strict=True):
         port[...] = array
     executable.run()
     stored = [
-        session.variable(name, value.type.bytes).array(value.shape, value.dtype)
+        workspace.variable(name, value.type.bytes).array(value.shape, value.dtype)
         for name, value in graph.updates.items()
     ]
     return [array.copy() for array in (*executable.outputs, *stored)]

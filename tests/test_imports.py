@@ -17,7 +17,7 @@ ROOMS = [
     {"kernels"},
     {"codegen", "graph"},
     {"runtime", "checking"},
-    {"errors", "specs"},
+    {"errors", "replacing", "specs"},
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}
 

@@ -12,9 +12,11 @@ from shohin.compiler.client import Compiler
 from shohin.compiler.identity import ModelLike
 from shohin.compiler.requests import Infer
 from shohin.errors import InputError
+from shohin.runtime import limits
 from shohin.runtime.abi import CALL_COUNTER
 from shohin.runtime.pool import thread_count
-from shohin.runtime.session import Executable, Session, StepTime
+from shohin.runtime.program import Program
+from shohin.runtime.workspace import Executable, StepTime, Workspace
 from shohin.specs import Array, Shape, TensorSpec
 
 __all__ = ["Model", "load"]
@@ -27,7 +29,7 @@ class Model:
     """A loaded model. Make one with `load`. Calls from several threads take turns."""
 
     def __init__(self, model: ModelLike, threads: int | None = None) -> None:
-        self._session = Session(thread_count(threads))
+        self._workspace = Workspace(thread_count(threads))
         self._compiler = Compiler(model)
         self._description = self._compiler.description
         self._programs: dict[tuple[Any, ...], Executable] = {}
@@ -58,10 +60,10 @@ class Model:
 
     def reset_state(self) -> None:
         """Put the tensors that persist between calls back as they were when the model loaded."""
-        with self._session.lock:
+        with self._workspace.lock:
             for name, stored in self._description.state.items():
                 first = self._compiler.first_answer.weights[stored]
-                np.asarray(self._session.variable(name, first.size))[:] = np.asarray(first)
+                np.asarray(self._workspace.variable(name, first.size))[:] = np.asarray(first)
 
     def run(self, inputs: Inputs) -> dict[str, Array]:
         """The outputs by name, in the model's order, for inputs by name, in order, or just one.
@@ -69,7 +71,7 @@ class Model:
         The first call with each new shape compiles, or loads from the cache.
         """
         only = inputs.get(self._only_input) if type(inputs) is dict and len(inputs) == 1 else inputs
-        with self._session.lock:
+        with self._workspace.lock:
             executable = self._usual
             # The same call as last time is kept cheap: a tiny model runs in a few microseconds.
             if (
@@ -92,7 +94,7 @@ class Model:
             raise InputError(f"repeats must be at least 1, not {repeats}")
         arrays, optional = self._checked(inputs)
         runs: dict[Executable, list[list[float]]] = {}
-        with self._session.lock:
+        with self._workspace.lock:
             for _ in range(repeats):
                 executable = self._ready(arrays, optional)
                 runs.setdefault(executable, []).append(executable.run_timed())
@@ -135,14 +137,24 @@ class Model:
         for spec, shape in zip((*self._description.inputs, *optional), shapes, strict=True):
             checking.check_shape(spec, shape)
         replaced = tuple(zip((spec.name for spec in optional), shapes[count:], strict=True))
-        answer = self._compiler.ask(Infer(shapes[:count], self._session.threads, replaced, answers))
+        answer = self._compiler.ask(
+            Infer(shapes[:count], self._workspace.threads, replaced, answers)
+        )
         assert answer.program is not None
         if len(self._programs) >= _KEPT_PROGRAMS:
             del self._programs[next(iter(self._programs))]
-        executable = Executable(answer.program, answer.weights, self._session)
-        if CALL_COUNTER in self._session.variables:
-            self._key = self._session.variables[CALL_COUNTER].array((), np.dtype(np.uint32))
+        limits.require(_needed_bytes(answer.program), "the model")
+        executable = Executable(answer.program, answer.weights, self._workspace)
+        if CALL_COUNTER in self._workspace.variables:
+            self._key = self._workspace.variables[CALL_COUNTER].array((), np.dtype(np.uint32))
         return executable
+
+
+def _needed_bytes(program: Program) -> int:
+    """The least that a call takes. Frozen weights do not count: the system can drop their pages."""
+    variables = sum(region.bytes for region in program.regions if region.is_variable)
+    ports = (*program.inputs, *program.outputs)  # The caller holds a copy of each.
+    return program.arena_bytes + variables + sum(port.bytes for port in ports)
 
 
 def load(model: ModelLike, threads: int | None = None) -> Model:

@@ -1,6 +1,7 @@
 """`shohin.load` as its callers see it."""
 
 import gc
+import gzip
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,8 @@ def test_wrong_inputs_are_named(model, given, message):
         (b"<!DOCTYPE html><html>Not found</html>", "HTML page"),
         (b"PK\x03\x04" + bytes(26) + b"archive/data.pkl", "torch.onnx.export"),
         (b"\x89HDF\r\n\x1a\n", "Keras"),
+        (b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "failed download"),
+        (gzip.compress(networks.dense()), "unpack it first"),
         (networks.dense()[:5000], "net.onnx"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -91,6 +94,21 @@ def test_a_file_that_is_no_model_is_named(tmp_path, contents, message):
     (tmp_path / "net.onnx").write_bytes(contents)
     with pytest.raises(shohin.ModelError, match=message):
         shohin.load(tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "message"),
+    [
+        (["net.xml", "net.bin"], "net.bin", "weights of net.xml"),
+        (["saved_model.pb"], "", "TensorFlow SavedModel"),
+        (["saved_model.pb"], "saved_model.pb", "TensorFlow SavedModel"),
+    ],
+)
+def test_a_file_is_named_by_its_neighbours(tmp_path, files, given, message):
+    for name in files:
+        (tmp_path / name).write_bytes(b"\x08\x01\x12\x7f" + bytes(9))
+    with pytest.raises(shohin.ModelError, match=message):
+        shohin.load(tmp_path / given)
 
 
 def test_missing_file_and_bad_threads(tmp_path):
@@ -105,7 +123,7 @@ def test_a_tensor_too_large_for_the_machine_is_refused():
         shape = Constant<value = int64[2] {100000, 1000000}>()
         y = Expand(x, shape)
     }"""
-    with pytest.raises(shohin.MemoryBudgetError, match="381,470 MiB"):
+    with pytest.raises(shohin.MemoryBudgetError, match="762,939 MiB"):
         shohin.load(networks.model_bytes(text)).run(np.ones(1, np.float32))
 
 
@@ -152,7 +170,7 @@ def test_loading_many_models_leaks_nothing(tmp_path):
     ],
 )
 def test_a_large_batch_runs_in_parts_only_if_that_changes_nothing(monkeypatch, last, looped):
-    monkeypatch.setattr("shohin.compiler.service._LARGEST_TENSOR", X.nbytes)
+    monkeypatch.setattr("shohin.compiler.inference._LARGEST_TENSOR", X.nbytes)
     contents = networks.model_bytes(f"net (float[n, 200] x) => (float[n, 200] y) {{ {last} }}")
     x, model = np.tile(X, (4, 1)) * np.arange(20, dtype=np.float32)[:, None], shohin.load(contents)
     assert_close(model.run(x)["y"], onnxruntime.InferenceSession(contents).run(None, {"x": x})[0])

@@ -6,7 +6,7 @@ import pytest
 
 import shohin
 from shohin.compiler.requests import Choices
-from shohin.runtime.session import Executable
+from shohin.runtime.workspace import Executable
 from shohin.training.budget import Search
 from tests import networks
 from tests.support import assert_close
@@ -36,15 +36,19 @@ def test_every_plan_gives_the_same_gradients(monkeypatch, batch, choices):
     assert trainer.plan.micro_batch == (choices.micro_batch or 4)
 
 
-def test_a_batch_that_the_file_fixes_in_a_reshape_is_not_cut():
+def test_a_batch_that_the_file_fixes_in_a_reshape_is_not_cut(monkeypatch):
     text = """net (float[4, 2, 3] x) => (float[4, 5] y) {
         shape = Constant<value = int64[2] {4, -1}>()
         flat = Reshape(x, shape)
         y = MatMul(flat, w)
     }"""
     model = networks.model_bytes(text, w=(6, 5))
-    with pytest.raises(shohin.MemoryBudgetError, match="smallest budget"):
-        shohin.Trainer(model, batch_size=4, memory="1MiB").step(np.ones((4, 2, 3)), np.arange(4))
+    monkeypatch.setattr(
+        Search, "fastest", lambda search: search.candidate(Choices(search._micro_batches()[-1]))
+    )
+    assert shohin.Trainer(model, batch_size=4).plan.micro_batch == 4
+    free = networks.model_bytes(text.replace("{4, -1}", "{-1, 6}"), w=(6, 5))
+    assert shohin.Trainer(free, batch_size=4).plan.micro_batch == 1
 
 
 def test_recomputation_and_freezing_shrink_the_arena(monkeypatch):
@@ -132,7 +136,7 @@ def test_a_frozen_prefix_is_computed_once_for_each_sample(monkeypatch):
     reusing, plain = (shohin.Trainer(model, train="last:2") for _ in range(2))
     reusing.fit(data, epochs=4)
     assert sum(prefixes) == 3
-    monkeypatch.setattr("shohin.training.learner.has_room", lambda folder, size: False)
+    monkeypatch.setattr("shohin.training.features.has_room", lambda folder, size: False)
     plain.fit(data, epochs=4)
     assert sum(prefixes) == 3
     for name, array in plain.weights().items():

@@ -72,10 +72,8 @@ def updates(
                 second = second * beta2 + gradient * gradient * (1 - beta2)
                 decayed = settings.weight_decay and settings.kind == "adamw"
                 change = first * scalar(step_size) / (ops.sqrt(second) + scalar(epsilon))
-                moments, updated = (
-                    [first, second],
-                    (weight * scalar(kept) if decayed else weight) - change,
-                )
+                moments = [first, second]
+                updated = (weight * scalar(kept) if decayed else weight) - change
             pairs = zip([*old.items(), (WEIGHTS + name, weight)], [*moments, updated], strict=True)
             result |= {key: ops.where(finite, after, before) for (key, before), after in pairs}
     result[STEPS] = ops.where(finite, steps + 1, steps)

@@ -20,7 +20,7 @@ from shohin.specs import Array, Shape, TensorSpec, format_shape
 
 if TYPE_CHECKING:
     from shohin.model import Model
-    from shohin.runtime.session import StepTime
+    from shohin.runtime.workspace import StepTime
 
 _SECONDS = 2.0  # How long to measure, unless the number of runs is given.
 _LEAST_RUNS, _MOST_RUNS = 5, 100_000

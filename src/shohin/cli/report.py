@@ -12,7 +12,7 @@ from shohin.cli import charts
 from shohin.cli.progress import Progress
 from shohin.cli.terminal import duration, mebibytes, printable
 from shohin.runtime.memory import peak_resident
-from shohin.runtime.session import StepTime
+from shohin.runtime.workspace import StepTime
 from shohin.training.memory import MEBIBYTE
 from shohin.training.plan import Plan
 from shohin.training.results import Evaluation, History

@@ -14,6 +14,7 @@ from llvmlite import binding
 from llvmlite.binding import ffi
 
 from shohin.codegen.target import Target
+from shohin.runtime import limits
 
 _MOST_THREADS = 4  # Python cannot write functions faster than these compile them.
 
@@ -75,7 +76,7 @@ def _object(text: str, target: Target) -> bytes:
 
 def compile_objects(texts: Iterable[str], target: Target) -> list[bytes]:
     """Each text starts compiling as soon as it has been written."""
-    with _lock, ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
+    with _lock, ThreadPoolExecutor(min(limits.cores(), _MOST_THREADS)) as pool:
         return list(pool.map(lambda text: _object(text, target), texts))
 
 

@@ -40,10 +40,7 @@ class Child:
         size = 0 if at_path else len(handle.contents)
         with contextlib.suppress(BrokenPipeError):
             pickle.dump((handle.path, at_path, size), self._requests)
-            for start in range(0, size, 1 << 19):
-                self._requests.write(handle.contents[start : start + (1 << 19)])
-                if handle.pages:
-                    handle.pages.release()
+            self._requests.writelines(handle.pieces() if size else ())
 
     def ask(self, request: Request) -> tuple[bytes, int]:
         """The encoded answer, and the child's peak memory so far."""

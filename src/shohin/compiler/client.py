@@ -15,8 +15,6 @@ from shohin.errors import ModelError, ShohinError
 from shohin.runtime import cache
 from shohin.runtime.program import Program
 
-__all__ = ["Compiler", "Description", "describe", "encode"]
-
 if TYPE_CHECKING:
     from shohin.compiler.child import Child
     from shohin.compiler.service import Service
@@ -87,8 +85,8 @@ class Compiler:
             if not self._busy and self._child:
                 child, self._child = self._child, None
                 child.close()
-            if not self._busy and self.handle.pages:
-                self.handle.pages.release()
+            if not self._busy:
+                self.handle.release()
 
     def _compile(self, request: Request) -> Answer:
         at_path = self.handle.is_at_path()
@@ -119,5 +117,10 @@ class Compiler:
             raise ModelError(f"{listed} changed since the model was loaded; load it again")
 
 
-def describe(model: ModelLike) -> Description:
-    return Compiler(model, isolated=None, with_classes=True).description
+def open_compiler(model: ModelLike, budgeted: bool = False) -> Compiler:
+    """One for training. Under a budget, even parsing the model is left to a child process."""
+    return Compiler(model, isolated=True if budgeted else None, with_classes=True)
+
+
+def describe(model: ModelLike, budgeted: bool = False) -> Description:
+    return open_compiler(model, budgeted).description

@@ -48,11 +48,9 @@ class Description:
 
     def digest(self) -> str:
         """A hash of the model's contents, read a little at a time."""
-        hasher, handle = hashlib.sha256(), self._handle
-        for start in range(0, len(handle.contents), 1 << 19):
-            hasher.update(handle.contents[start : start + (1 << 19)])
-            if handle.pages:
-                handle.pages.release()
+        hasher = hashlib.sha256()
+        for piece in self._handle.pieces():
+            hasher.update(piece)
         for path in self._companions:
             with open(path, "rb") as file:
                 hasher.update(hashlib.file_digest(file, "sha256").digest())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,7 @@ from shohin.runtime.cache import digest
 
 ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview
 Identity = list[int]
+_PIECE = 1 << 19
 
 
 def _identity(found: os.stat_result) -> Identity:
@@ -91,6 +93,16 @@ class ModelHandle:
             reason = error.strerror if isinstance(error, OSError) else error
             raise ModelError(f"cannot read {os.fspath(model)}: {reason}") from None
         self.identity = [str(self.path), *_identity(found)]
+
+    def pieces(self) -> Iterator[memoryview]:
+        """The contents, without ever holding much of a file's pages."""
+        for start in range(0, len(self.contents), _PIECE):
+            yield self.contents[start : start + _PIECE]
+            self.release()
+
+    def release(self) -> None:
+        if self.pages:
+            self.pages.release()
 
     def is_at_path(self) -> bool:
         """Whether the path still leads to these contents. Raises if they were written over."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from shohin.autodiff import layers, lora
 from shohin.checking import fits_shape
+from shohin.compiler.inference import arguments
 from shohin.compiler.requests import Prepare
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.source import Source
@@ -29,9 +30,7 @@ _GUESSES = (64, 224, 1)  # For free dimensions, which the layers and their layou
 
 
 def lower(source: Source, shapes: Sequence[Shape], tensors: Mapping[str, Value]) -> Graph:
-    inputs = [
-        ops.argument(each, spec.dtype) for spec, each in zip(source.inputs, shapes, strict=True)
-    ]
+    inputs = arguments(source, shapes)
     state = {name: ops.constant(array) for name, array in source.state.items()}
     try:
         return Graph(tuple(inputs), tuple(source.lower(inputs, {**state, **tensors}).outputs))
@@ -65,7 +64,7 @@ def survey(source: Source, shapes: Sequence[Shape] | None) -> tuple[Graph, list[
         except ShapeError as error:
             failures.append(f"the model cannot train on {_listed(attempt)}: {error}")
         else:
-            return graph, layers.find_layers(graph, list(tensors))
+            return graph, layers.find_layers(graph, tensors)
     raise InputError(failures[0] + ("" if shapes else "; pass shapes=, or some data"))
 
 
@@ -89,6 +88,7 @@ class Stored:
 class Trainable:
     def __init__(self, source: Source, request: Prepare) -> None:
         self.task = task = request.task
+        self.output = _loss_output(source, task.loss)
         source = source.initialized(task.seed, task.from_scratch)
         random = np.random.default_rng(task.seed)
         graph, found = survey(source, request.shapes)
@@ -138,18 +138,6 @@ class Trainable:
     @cached_property
     def classes(self) -> int | None:
         return classes_of(self._graph, self._layers)
-
-    @cached_property
-    def output(self) -> int:
-        """Which output the loss is computed from."""
-        if not self.task.loss.startswith("output:"):
-            return 0
-        name = self.task.loss.removeprefix("output:")
-        for number, spec in enumerate(self.source.outputs):
-            if name in (spec.name, *spec.aliases):
-                return number
-        listed = ", ".join(repr(spec.name) for spec in self.source.outputs)
-        raise InputError(f"loss={self.task.loss!r} names no output: the model has {listed}")
 
     def stand_ins(self) -> dict[str, Value]:
         """What the reader is given in place of the file's tensors."""
@@ -232,6 +220,17 @@ class Trainable:
             factors = [arrays.pop(each) for each in lora.adapter_names(name)]
             arrays[name] = adapter.merged(self.source.parameters[name], *factors)
         return self.source.with_tensors(arrays)
+
+
+def _loss_output(source: Source, loss: str) -> int:
+    """Which output the loss is computed from."""
+    if not loss.startswith("output:"):
+        return 0
+    for number, spec in enumerate(source.outputs):
+        if loss.removeprefix("output:") in (spec.name, *spec.aliases):
+            return number
+    listed = ", ".join(repr(spec.name) for spec in source.outputs)
+    raise InputError(f"loss={loss!r} names no output: the model has {listed}")
 
 
 def _listed(shapes: Sequence[Shape]) -> str:

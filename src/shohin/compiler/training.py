@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from shohin.autodiff.step import Objective, is_micro_batch_loop, step_graph
 from shohin.codegen.target import Target
 from shohin.compiler import trainable
 from shohin.compiler.assembly import SaveWeights, assemble
-from shohin.compiler.description import spec_facts
+from shohin.compiler.inference import arguments
 from shohin.compiler.pipeline import Planned, plan_graph
 from shohin.compiler.requests import Examine, Export, Prepare, Train
 from shohin.compiler.trainable import Trainable
@@ -41,6 +42,7 @@ class TrainingCompiler:
     def __init__(self, source: Source, target: Target) -> None:
         self._source, self._target = source, target
         self._trainable: tuple[Prepare, Trainable] | None = None
+        self._estimated: dict[Train, Planned] = {}
 
     def classes(self) -> int | None:
         try:
@@ -66,7 +68,7 @@ class TrainingCompiler:
         model = self.trainable(request.examined.prepared)
         if request.purpose == "calibrate":
             return self._calibration(model, request, save)
-        planned = self._plan(model, request)
+        planned = self._latest_plan(model, request)
         if planned is None:
             return {}, None
         facts = estimate(planned.schedule, planned.arena, self._parts(request))
@@ -82,10 +84,7 @@ class TrainingCompiler:
         return facts, assemble(planned, save, paged)
 
     def _prepare(self, model: Trainable, save: SaveWeights) -> Facts:
-        source = model.source
         return {
-            "outputs": spec_facts(source.outputs),
-            "output": model.output,
             "moments": optimizers.moment_prefixes(model.task.optimizer),
             "needs_calibration": bool(self._calibration_values(model, model.shapes)[1]),
             "tensors": {
@@ -121,6 +120,16 @@ class TrainingCompiler:
         shapes, size = request.examined.shapes, request.choices.micro_batch
         return shapes[0][0] // size if size else 1
 
+    def _latest_plan(self, model: Trainable, request: Train) -> Planned | None:
+        """A search tends to end on the plan that it then asks the code of."""
+        key = replace(request, paged=False, plan_only=False)
+        planned = self._estimated.pop(key, None)
+        self._estimated.clear()
+        planned = planned or self._plan(model, request)
+        if planned and request.plan_only:
+            self._estimated[key] = planned
+        return planned
+
     def _plan(self, model: Trainable, request: Train) -> Planned | None:
         """None if the request needs a frozen prefix, and none can be split off."""
         choices, parts, task = request.choices, self._parts(request), model.task
@@ -155,10 +164,7 @@ class TrainingCompiler:
     def _calibration_values(
         self, model: Trainable, shapes: Sequence[Shape]
     ) -> tuple[list[Value], dict[str, Value]]:
-        source = model.source
-        inputs = [
-            ops.argument(n, spec.dtype) for spec, n in zip(source.inputs, shapes, strict=True)
-        ]
+        source, inputs = model.source, arguments(model.source, shapes)
         state = {name: ops.constant(array) for name, array in source.state.items()}
         return inputs, dict(source.calibration_values(inputs, state | model.stand_ins()))
 

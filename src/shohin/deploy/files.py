@@ -10,6 +10,7 @@ from shohin.deploy.layout import Layout
 from shohin.deploy.sources import example_source, header_source
 from shohin.deploy.symbols import object_file
 from shohin.errors import InputError
+from shohin.replacing import Replacement
 
 
 def check_name(name: str) -> None:
@@ -29,14 +30,7 @@ def write_export(layout: Layout, folder: Path, name: str) -> list[Path]:
         folder / "example.c": [example_source(name).encode()],
     }
     folder.mkdir(parents=True, exist_ok=True)
-    partial = {path: path.with_name(f".{path.name}.partial") for path in contents}
-    try:
+    with Replacement() as files:
         for path, pieces in contents.items():
-            with partial[path].open("wb") as file:
-                file.writelines(pieces)
-        for path in contents:
-            partial[path].replace(path)
-    finally:
-        for path in partial.values():
-            path.unlink(missing_ok=True)
+            files.open(path).writelines(pieces)
     return list(contents)

@@ -8,12 +8,13 @@ from typing import Any
 
 from shohin import checking
 from shohin.compiler.assembly import assemble, raw_bytes
+from shohin.compiler.inference import forward_graph
 from shohin.compiler.pipeline import plan_graph
 from shohin.deploy.layout import Deployment, Entry
 from shohin.errors import InputError, UnsupportedError
 from shohin.formats.source import Source
 from shohin.graph import ops
-from shohin.graph.core import Graph, ShapeError, Value
+from shohin.graph.core import Graph, Value
 from shohin.graph.staging import ValueNeeded
 from shohin.kernels.contract import Machine
 from shohin.runtime.cache import digest
@@ -69,31 +70,21 @@ def _constant_input(spec: TensorSpec, contents: Any) -> Value:
     return ops.constant(array)
 
 
-def forward_graph(source: Source, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Graph:
-    state = {name: ops.variable(name, a.shape, a.dtype) for name, a in source.state.items()}
+def exported_graph(source: Source, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Graph:
     try:
-        lowered = source.lower(inputs, {**tensors, **state})
+        return forward_graph(source, inputs, tensors)
     except ValueNeeded as needed:
         raise UnsupportedError(
             f"{needed}, and an export has fixed shapes; if an input's value settles it, "
             "give that with --constant NAME=VALUE"
         ) from None
-    except ShapeError as error:
-        pairs = list(zip(source.inputs, inputs, strict=True))
-        if all(spec.shape == value.shape for spec, value in pairs):
-            raise
-        given = ", ".join(f"{spec.name!r} of shape {list(value.shape)}" for spec, value in pairs)
-        raise InputError(f"the model cannot run on {given}: {error}") from None
-    arguments = tuple(value for value in inputs if value.array is None)
-    return Graph(arguments, tuple(lowered.outputs), lowered.updates)
 
 
 def deploy_inference(
     source: Source, machine: Machine, shapes: Mapping[str, Shape], constants: Mapping[str, Any]
 ) -> Deployment:
     """Inputs that have `constants` are built in, as are the file's defaults for optional ones."""
-    optional = [TensorSpec(name, a.shape, a.dtype) for name, a in source.defaults.items()]
-    specs = {spec.name: spec for spec in (*source.inputs, *optional)}
+    specs = {spec.name: spec for spec in (*source.inputs, *source.optional)}
     shapes = by_input(shapes, source.inputs)
     fixed = {
         name: _constant_input(specs[name], contents)
@@ -109,5 +100,5 @@ def deploy_inference(
         for spec in source.inputs
     ]
     builder = Builder(machine)
-    run = Entry(builder.program(forward_graph(source, inputs, fixed)), free, source.outputs)
+    run = Entry(builder.program(exported_graph(source, inputs, fixed)), free, source.outputs)
     return Deployment(machine.target, builder.constants, run, initial=source.state)

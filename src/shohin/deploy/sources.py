@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from importlib import resources
 from string import Template
@@ -11,7 +10,7 @@ from shohin.codegen.cpus import support_test
 from shohin.deploy import symbols
 from shohin.deploy.layout import Layout
 from shohin.runtime.program import Port
-from shohin.specs import TensorSpec, dtype_named
+from shohin.specs import TensorSpec
 
 
 def _string(text: str) -> str:
@@ -30,12 +29,11 @@ def _tensors(
     rows = []
     for spec, port in zip(specs, ports, strict=False):
         extents = tuple(spec.shape or ()) if is_step else port.shape
-        size = math.prod(port.shape) * dtype_named(port.dtype).itemsize
         scale, zero_point = 0.0, 0
         if spec.quantization is not None and len(spec.quantization.scale) == 1:
             scale, zero_point = spec.quantization.scale[0], spec.quantization.zero_point[0]
         shape = "{" + ", ".join(map(str, extents or [0])) + "}"
-        fields = [_string(spec.name), _string(port.dtype), len(extents), shape, size]
+        fields = [_string(spec.name), _string(port.dtype), len(extents), shape, port.bytes]
         fields += [layout.tensors + port.offset, repr(float(scale)), zero_point]
         rows.append("    {" + ", ".join(map(str, fields)) + "},")
     return "\n".join([*rows, "    {NULL, NULL, 0, {0}, 0, 0, 0.0, 0},"])

@@ -18,7 +18,7 @@ from shohin.deploy import stored
 from shohin.deploy.layout import IN_ARENA, IN_CODE, IN_WEIGHTS, NUMBER, PAGE, Layout
 from shohin.runtime import abi
 from shohin.runtime.program import Port
-from shohin.specs import DType, dtype_named
+from shohin.specs import DType
 
 # Statuses. A positive one is a failed step's number, counted from `failure_base`.
 BAD_ARENA, BAD_WEIGHTS, BAD_STATE, BAD_THREADS, BAD_SAMPLES, NOT_FINITE = range(-1, -7, -1)
@@ -122,7 +122,7 @@ def _step(layout: Layout, prefix: str) -> _Symbol:
     # Padding repeats a real sample, which cannot overflow where the arena's leftovers might.
     for row in code.loop(count, rows):
         for port in batch:
-            size = math.prod(port.shape) * dtype_named(port.dtype).itemsize // rows
+            size = port.bytes // rows
             for start, lanes in code.strips(size, abi.ALIGNMENT):
                 first = data(port, _BYTE) + start
                 (first + row * size).store(first.load(lanes))

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shohin.compiler.requests import Choices, Examine, Prepare, Task, Train
+from shohin.compiler.inference import arguments
+from shohin.compiler.requests import Choices, Examine, Prepare, Train
 from shohin.compiler.trainable import any_shapes
 from shohin.compiler.training import TrainingCompiler
-from shohin.deploy.inference import Builder, fixed_shape, forward_graph
+from shohin.deploy.inference import Builder, exported_graph, fixed_shape
 from shohin.deploy.layout import Deployment, Entry, Layout, TrainingEntry
 from shohin.errors import InputError, MemoryBudgetError
 from shohin.formats.source import Source
-from shohin.graph import ops
 from shohin.kernels.contract import Machine
 from shohin.runtime.abi import WEIGHTS
 from shohin.specs import Shape, TensorSpec, dtype_named
@@ -33,25 +33,10 @@ def _batch_shape(spec: TensorSpec, options: Options) -> Shape:
 
 class _Exporter:
     def __init__(self, source: Source, machine: Machine, options: Options, digest: str) -> None:
-        if options.loss not in ("cross_entropy", "mse", "bce") and options.labelled:
-            raise InputError(
-                f"loss is {options.loss!r}: expected cross_entropy, mse, bce or output:NAME"
-            )
         self.machine, self.options, self.digest = machine, options, digest
         self.compiler = TrainingCompiler(source, machine.target)
         self.shapes = tuple(_batch_shape(spec, options) for spec in source.inputs)
-        train = options.train if isinstance(options.train, str) else tuple(options.train)
-        task = Task(
-            options.loss,
-            options.optimizer,
-            train,
-            options.classes,
-            options.batch_norm == "train",
-            options.seed,
-            options.clip_norm,
-            options.from_scratch,
-        )
-        examined = Examine(Prepare(task, self.shapes), self.shapes)
+        examined = Examine(Prepare(options.task(options.classes), self.shapes), self.shapes)
         self.model = self.compiler.trainable(examined.prepared)
         self.request = Train(examined, "step", Choices(), machine.threads)
         self.behaviour = self._facts(examined)
@@ -77,9 +62,8 @@ class _Exporter:
             given.get(spec.name) or (shape and (1, *shape[1:]))
             for spec, shape in zip(source.inputs, self.shapes, strict=True)
         ]
-        pairs = zip(source.inputs, any_shapes(source, wanted)[0], strict=True)
-        inputs = [ops.argument(shape, spec.dtype) for spec, shape in pairs]
-        graph = self.model.adapted(forward_graph(source, inputs, self.model.stand_ins()))
+        inputs = arguments(source, any_shapes(source, wanted)[0])
+        graph = self.model.adapted(exported_graph(source, inputs, self.model.stand_ins()))
         return Entry(builder.program(graph, choices.winograd), source.inputs, source.outputs)
 
     def _step(self, builder: Builder, choices: Choices) -> TrainingEntry:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.formats.strangers import failed_download
 from shohin.graph.core import Value, origin
+from shohin.runtime.limits import out_of_memory
 from shohin.specs import Array, TensorSpec, TrainingSettings
 
 
@@ -34,13 +37,35 @@ class ModelFile:
         if Path(relative).is_absolute() or ".." in parts or "\0" in relative:
             raise ModelError(f"{self.name} names {relative!r}, which is outside the model's folder")
         found = folder / relative
-        if not found.is_file():
+        if not os.path.isfile(found):
             raise ModelError(f"{self.name} needs the file {relative!r} beside it, which is missing")
         # A model hub's cache links every file into one folder of blobs, so that counts as well.
         homes = (folder.resolve(), self.path.resolve().parent)
         if not any(found.resolve().is_relative_to(home) for home in homes):
             raise ModelError(f"{self.name} names {relative!r}, a link out of the model's folder")
+        with contextlib.suppress(OSError), found.open("rb") as file:  # Its reader reports those.
+            if kind := failed_download(file.read(256)):
+                raise ModelError(f"{self.name} needs the file {relative!r}, which is {kind}")
         return found
+
+
+class LazyArrays(Mapping[str, Array]):
+    """Arrays that are made each time they are asked for, so that inference never pays for them."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], Array]]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, name: str) -> Array:
+        return self._makers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
 
 
 @dataclass(frozen=True)
@@ -71,6 +96,11 @@ class Source(ABC):
     metadata: Mapping[str, str] = {}
     training: TrainingSettings | None = None
     companions: Sequence[Path] = ()  # The other files that were read.
+
+    @property
+    def optional(self) -> list[TensorSpec]:
+        """The inputs that have `defaults`."""
+        return [TensorSpec(name, a.shape, a.dtype) for name, a in self.defaults.items()]
 
     @abstractmethod
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
@@ -113,7 +143,7 @@ class Source(ABC):
         return self
 
 
-@contextmanager
+@contextlib.contextmanager
 def lowering(description: str) -> Iterator[None]:
     """Lower one node of the file: its graph nodes and its errors both carry `description`."""
     try:
@@ -121,3 +151,5 @@ def lowering(description: str) -> Iterator[None]:
             yield
     except (ModelError, UnsupportedError, InputError) as error:
         raise type(error)(f"{description}: {error}") from None
+    except MemoryError as error:
+        raise out_of_memory(description, error) from None

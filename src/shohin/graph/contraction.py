@@ -7,7 +7,7 @@ written: subtract the zero points, contract, requantise.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from shohin.graph.core import (
 )
 from shohin.graph.dtypes import INT16, INT32
 from shohin.graph.elementwise import cast, widen
-from shohin.graph.movement import expand_axis, move_axis, reshape, with_rank
+from shohin.graph.movement import expand_axis, move_axis, pad_constant, reshape, with_rank
 from shohin.graph.window import Window
 from shohin.specs import Array, DType
 
@@ -181,6 +181,14 @@ def matmul(a: Value, b: Value) -> Value:
         product = matmul(reshape(a, (-1, a.shape[-1])), reshape(b, b.shape[-2:]))
         return reshape(product, (*a.shape[:-1], b.shape[-1]))
     return _contract(Matmul(), a, b)
+
+
+def padded_for_real(x: Value, window: Window, fill: float = 0) -> tuple[Value, Window]:
+    """x with the window's padding in memory, and the window that then needs none."""
+    pads = [(axis.before, max(axis.after, 0)) for axis in window.axes]
+    x = pad_constant(x, [(0, 0), *pads, (0, 0)], fill)
+    pairs = zip(window.axes, x.shape[1:-1], strict=True)
+    return x, Window(tuple(replace(axis, inputs=extent, before=0) for axis, extent in pairs))
 
 
 def conv(x: Value, weights: Value, window: Window, groups: int = 1) -> Value:

@@ -172,11 +172,8 @@ class Scan(Primitive):
     ) -> Sequence[Value | None]:
         """Run forward again to record the carried values, then backward, recomputing each turn."""
         count, end = self.carried, self.carried + self.sequences
-        initial, sequences, captured = (
-            node.inputs[:count],
-            node.inputs[count:end],
-            node.inputs[end:],
-        )
+        initial, sequences = node.inputs[:count], node.inputs[count:end]
+        captured = node.inputs[end:]
 
         def record(*arguments: Value) -> list[Value]:
             return [*inline(self.body, [*arguments, *captured])[:count], *arguments[:count]]

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from shohin.errors import ModelError, UnsupportedError
+from shohin.runtime import limits
 from shohin.specs import Array, DType, Shape
 
 if TYPE_CHECKING:
@@ -304,6 +305,10 @@ def apply_many(operation: Primitive, *inputs: Value) -> tuple[Value, ...]:
         return tuple(constant(np.empty(value.shape, value.dtype)) for value in node.outputs)
     arrays = [array for value in inputs if (array := value.array) is not None]
     if inputs and len(arrays) == len(inputs):
+        # A few bytes of a file can describe a constant of any size.
+        largest = max(value.type.bytes for value in (*inputs, *node.outputs))
+        if largest > max(without_repeats(array).nbytes for array in arrays):
+            limits.require(largest, f"a constant of {node.origin or 'the model'}")
         return tuple(constant(array) for array in evaluate_node(node, arrays))
     return node.outputs
 

@@ -32,9 +32,7 @@ from shohin.kernels.layout import Runs
 from shohin.kernels.tile import Ahead, Tile, result_lanes, tile_rows
 from shohin.specs import DType
 
-_UNROLLED_COST = (
-    9  # A dearer epilogue runs in a loop, which keeps the code and its compiling small.
-)
+_UNROLLED_COST = 9  # A dearer epilogue runs in a loop, which keeps the code small.
 _FEW_TILES = 48  # With fewer, the first reading of a panel is a large part of its time.
 
 
@@ -332,10 +330,8 @@ class ConvKernel(_Contraction):
         for tap in code.loop(0, self.window.tap_count):
             shifts, reaches = self._tap_shifts(code, unravel(tap, self.window.size), phases)
             with code.when(reaches):
-                entry, offset = (
-                    table + count.value * (self._height + 1),
-                    dot(shifts, self.strides[1:]),
-                )
+                entry = table + count.value * (self._height + 1)
+                offset = dot(shifts, self.strides[1:])
                 for row, corner in enumerate(corners):
                     address = origins[row] + offset
                     for axis in checked:

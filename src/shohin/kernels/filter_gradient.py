@@ -20,7 +20,7 @@ from shohin.codegen.vector import Index, Pointer, Vector
 from shohin.graph.window import Window
 from shohin.kernels.contract import Kernel, Machine, divide_up, even_size, round_up, share
 from shohin.kernels.formula import Epilogue, Formula
-from shohin.kernels.tile import Tile, panel_width, tile_rows
+from shohin.kernels.tile import Tile, odd_lines, panel_width, tile_rows
 from shohin.specs import DType
 
 _BAND = 128  # Pixels: a tile's part of the patches and one panel stay in the first-level cache.
@@ -118,8 +118,7 @@ class FilterGradientKernel(Kernel):
 
     @property
     def _patch(self) -> int:
-        """An odd number of cache lines, so that a band's patches spread over all cache sets."""
-        return (divide_up(self._rows, 16) | 1) * 16
+        return odd_lines(self._rows)
 
     @property
     def _scratch_sizes(self) -> list[int]:
@@ -239,9 +238,8 @@ class FilterGradientKernel(Kernel):
                 with code.when(channel < self.channels):
                     number, column = tap * self.channels + channel, group * self.columns + first
                     places, line = epilogue.at(number, column), lines + step * block.columns
+                    following = (number + self._height) * stride + column
                     for offset, width in code.strips(count, lanes):
                         for pointer in epilogue.dense_pointers()[:1]:
-                            (
-                                pointer + ((number + self._height) * stride + column) + offset
-                            ).prefetch()
+                            (pointer + following + offset).prefetch()
                         epilogue.finish(places, (line + offset).load(width), offset)

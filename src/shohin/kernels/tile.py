@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shohin.codegen.function import Function, Mutable
 from shohin.codegen.instructions import add_products
@@ -26,6 +27,11 @@ def result_lanes(target: Target, dtype: DType) -> int:
     return target.lanes(product_type(dtype, dtype))
 
 
+def odd_lines(size: int) -> int:
+    """Room for `size` floats such that a stride of it spreads over all cache sets."""
+    return (divide_up(size, 16) | 1) * 16
+
+
 def _cycles(rows: int, vectors: int) -> float:
     """For one step, on two multiply-add and two load ports with a latency of four."""
     busiest = max(rows * vectors / 2, (rows + vectors) / 2, 4)
@@ -38,6 +44,7 @@ def _total_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) ->
     return divide_up(rows, tile_rows) * one_row
 
 
+@lru_cache(maxsize=1024)
 def tile_rows(target: Target, dtype: DType, rows: int, width: int) -> int:
     """The height that wastes least on this many rows."""
     vectors = width // result_lanes(target, dtype)

@@ -25,7 +25,7 @@ from shohin.graph.dtypes import FLOAT32
 from shohin.graph.window import Window
 from shohin.kernels.contract import Kernel, divide_up, even_size, round_up, share
 from shohin.kernels.formula import Epilogue, Formula
-from shohin.kernels.tile import Ahead, Tile, tile_rows
+from shohin.kernels.tile import Ahead, Tile, odd_lines, tile_rows
 from shohin.specs import Array, DType
 
 _GROUP_COLUMNS = 32  # Of the products that are held before they are transformed back.
@@ -65,11 +65,6 @@ def _from_points(m: Sequence[Vector]) -> list[Vector]:
         even.multiply_add(0.5, far_even + far_even),
         far_odd.multiply_add(8, odd).multiply_add(_NEAR**3, m[5]),
     ]
-
-
-def _odd_lines(size: int) -> int:
-    """Room for `size` floats such that a stride of it spreads over all cache sets."""
-    return (divide_up(size, 16) | 1) * 16
 
 
 @dataclass(frozen=True)
@@ -139,7 +134,7 @@ class WinogradKernel(Kernel):
     def _point_strides(self) -> tuple[int, int]:
         """Between the points of the patches, and of the products."""
         band = self._band[0]
-        return _odd_lines(band * self._cell_stride), _odd_lines(band * self._group * self.width)
+        return odd_lines(band * self._cell_stride), odd_lines(band * self._group * self.width)
 
     @property
     def _cell_stride(self) -> int:

@@ -112,15 +112,10 @@ class PackedConv(Launch):
     def anchor(self, operands: Operands, *inputs: Value) -> Anchor:
         x, packed = inputs
         view, strides = _pixels(operands, x, self.depth * self.groups > x.shape[-1])
+        columns = self.result.shape[-1] // self.groups
         build = partial(
             ConvKernel,
-            *(
-                operands.machine,
-                x.dtype,
-                self.result.shape[-1] // self.groups,
-                self.depth,
-                self.width,
-            ),
+            *(operands.machine, x.dtype, columns, self.depth, self.width),
             images=x.shape[0],
             groups=self.groups,
             window=self.window,

@@ -12,7 +12,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shohin.graph import ops
-from shohin.graph.contraction import Conv, ConvFilterGradient, ConvTranspose, Matmul
+from shohin.graph.contraction import (
+    Conv,
+    ConvFilterGradient,
+    ConvTranspose,
+    Matmul,
+    padded_for_real,
+)
 from shohin.graph.core import Node, Primitive, TensorType, Value, apply
 from shohin.graph.dtypes import FLOAT32, INT16, INT32, is_float
 from shohin.graph.movement import Transpose
@@ -54,9 +60,8 @@ def _merge_taps(x: Value, window: Window, groups: int) -> tuple[Value, Window, i
     last = window.axes[-1]
     if groups > 1 or x.shape[-1] >= _FEW_CHANNELS or last.dilation > 1 or last.size == 1:
         return x, window, 1
-    x = ops.pad_constant(x, [(0, 0), *((a.before, max(a.after, 0)) for a in window.axes), (0, 0)])
-    axes = [replace(a, inputs=n, before=0) for a, n in zip(window.axes, x.shape[1:], strict=False)]
-    return x, Window((*axes[:-1], replace(axes[-1], size=1))), last.size
+    x, window = padded_for_real(x, window)
+    return x, Window((*window.axes[:-1], replace(window.axes[-1], size=1))), last.size
 
 
 @dataclass(frozen=True)
@@ -79,10 +84,8 @@ class Selection:
                 result = Node(operation, inputs).output.type
                 return apply(launches.Sliding(result, window, False, function), *inputs)
             case PoolGradient(window):
-                result, function = (
-                    Node(operation, inputs).output.type,
-                    "route" if inputs[1:] else "add",
-                )
+                result = Node(operation, inputs).output.type
+                function = "route" if inputs[1:] else "add"
                 return apply(launches.Sliding(result, window, True, function), *inputs)
             case Reduce():
                 return self._split_reduction(operation, inputs[0])

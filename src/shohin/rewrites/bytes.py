@@ -7,12 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from shohin.graph import ops
-from shohin.graph.contraction import Conv, Matmul
+from shohin.graph.contraction import Conv, Matmul, padded_for_real
 from shohin.graph.core import Primitive, Value, apply
 from shohin.graph.dtypes import INT16, INT32
 from shohin.graph.elementwise import Cast, Map
 from shohin.graph.movement import Reshape
-from shohin.graph.window import Window
 from shohin.rewrites.simplify import uniform_number
 from shohin.specs import DType
 
@@ -51,10 +50,8 @@ def contract_bytes(operation: Primitive, inputs: list[Value], dtype: DType) -> V
         return None
     x, zero = found
     if x.dtype != dtype:
-        x, zero = (
-            ops.bitcast(x, dtype) ^ np.array(128).astype(dtype).item(),
-            zero + (128 if dtype.kind == "u" else -128),
-        )
+        x = ops.bitcast(x, dtype) ^ np.array(128).astype(dtype).item()
+        zero = zero + (128 if dtype.kind == "u" else -128)
     summed = (-2,) if isinstance(operation, Matmul) else tuple(range(weights.ndim - 1))
     if isinstance(operation, Conv):
         axes, fill, limits = operation.window.axes, uniform_number(zero), np.iinfo(dtype)
@@ -63,12 +60,7 @@ def contract_bytes(operation: Primitive, inputs: list[Value], dtype: DType) -> V
         if any(axis.is_padded for axis in axes):
             if fill is None or not limits.min <= fill <= limits.max:
                 return None
-            x = ops.pad_constant(
-                x, [(0, 0), *((a.before, max(a.after, 0)) for a in axes), (0, 0)], fill
-            )
-            slides = [
-                replace(a, inputs=n, before=0) for a, n in zip(axes, x.shape[1:], strict=False)
-            ]
-            operation = replace(operation, window=Window(tuple(slides)))
+            x, window = padded_for_real(x, operation.window, fill)
+            operation = replace(operation, window=window)
     product = apply(operation, x, ops.constant(weights.astype(np.int8)))
     return product - zero * ops.constant(weights.sum(summed, np.int32, keepdims=True))

@@ -6,11 +6,11 @@ import ctypes
 import mmap
 import os
 import weakref
-from pathlib import Path
 
 import numpy as np
 
 from shohin.errors import MemoryBudgetError, UnsupportedError
+from shohin.runtime import limits
 from shohin.specs import Array, DType, Shape
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -54,29 +54,16 @@ class Pages:
         libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
 
 
-def _memory_limit() -> int:
-    limit = os.sysconf("SC_PHYS_PAGES") * PAGE
-    try:
-        return min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return limit
-
-
 def zeroed(size: int) -> Pages:
     """Large blocks ask for huge pages, though only whole ones, so they hold no more than asked."""
     huge = size >= _HUGE_PAGE
-    needs = f"the model needs a block of {size / 2**20:,.0f} MiB"
-    if huge and size > (limit := _memory_limit()):
-        raise MemoryBudgetError(
-            f"{needs}, and this process may have {limit / 2**20:,.0f} MiB", size
-        )
+    limits.require(size, "the model")
     try:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         pages = Pages(size, _READ_WRITE, flags, slack=_HUGE_PAGE * huge)
     except OSError as error:
-        raise MemoryBudgetError(
-            f"{needs}, which the system refused: {error.strerror}", size
-        ) from None
+        refusal = f"the model needs {size / 2**20:,.0f} MiB more, which the system refused"
+        raise MemoryBudgetError(f"{refusal}: {error.strerror}", size) from None
     whole = size // _HUGE_PAGE * _HUGE_PAGE
     libc.madvise(pages.address, whole, mmap.MADV_HUGEPAGE)
     libc.madvise(pages.address + whole, size - whole, mmap.MADV_NOHUGEPAGE)

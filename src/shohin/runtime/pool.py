@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 
 from shohin.errors import InputError, ShohinError
-from shohin.runtime import abi, memory
+from shohin.runtime import abi, limits, memory
 from shohin.runtime.memory import Pages, libc
 
 MOST_THREADS = 256
@@ -18,22 +18,12 @@ MOST_THREADS = 256
 def thread_count(threads: int | None) -> int:
     """The number asked for or, by default, the cores that this process may use."""
     if threads is None:
-        return min(len(os.sched_getaffinity(0)), _quota(), MOST_THREADS)
+        return min(limits.cores(), MOST_THREADS)
     if isinstance(threads, bool) or not isinstance(threads, int | np.integer):
         raise InputError(f"threads must be a whole number, not {threads!r}")
     if not 1 <= threads <= MOST_THREADS:
         raise InputError(f"threads must be from 1 to {MOST_THREADS}, not {threads}")
     return int(threads)
-
-
-def _quota() -> int:
-    """A container may see every core and be allowed the time of a few."""
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            allowed, period = map(int, file.read().split())
-    except (OSError, ValueError):
-        return MOST_THREADS
-    return max(1, -(-allowed // period))
 
 
 def _stop(shared: Pages, code: Pages, workers: list[ctypes.c_ulong], process: int) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 import struct
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from shohin.specs import dtype_named
 
 # Region 0 is the arena and region 1 the program's own small constants. Others are listed.
 ARENA, OWN_CONSTANTS, FIRST_LISTED = range(3)
@@ -25,6 +28,10 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     offset: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * dtype_named(self.dtype).itemsize
 
 
 class Step(NamedTuple):

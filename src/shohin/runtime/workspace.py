@@ -20,7 +20,8 @@ from shohin.runtime.program import Port, Program
 from shohin.specs import Array, dtype_named
 
 _Driver = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_STEPS_PER_CALL = 1 << 16  # Only long loops reach it. Python can then act on Ctrl-C.
+_workspaces: weakref.WeakSet[Workspace] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class StepTime:
     operations: int  # Multiplications and additions, as the plainest algorithm would count them.
 
 
-class Session:
+class Workspace:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.lock = threading.RLock()  # Held from filling the inputs to copying the outputs.
@@ -41,7 +42,7 @@ class Session:
         self.arena = memory.zeroed(0)
         self.pool: Pool | None = None
         self.executables: weakref.WeakSet[Executable] = weakref.WeakSet()
-        _sessions.add(self)
+        _workspaces.add(self)
 
     def variable(self, name: str, size: int) -> Pages:
         """It starts as zeros."""
@@ -60,24 +61,26 @@ class Session:
 
 def _after_fork() -> None:
     # The child has neither the workers nor any thread that held a lock.
-    for session in _sessions:
-        session.pool, session.lock = None, threading.RLock()
+    for workspace in _workspaces:
+        workspace.pool, workspace.lock = None, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 class Executable:
-    """A program in a session. Fill `inputs`, call `run`, and read `outputs`, under its lock."""
+    """A program in a workspace. Fill `inputs`, call `run`, and read `outputs`, under its lock."""
 
-    def __init__(self, program: Program, weights: Mapping[str, Pages], session: Session) -> None:
-        assert program.threads == session.threads
+    def __init__(
+        self, program: Program, weights: Mapping[str, Pages], workspace: Workspace
+    ) -> None:
+        assert program.threads == workspace.threads
         self.program = program
-        self._session = session
+        self._workspace = workspace
         self._code = memory.executable(program.code)
         self._driver = _Driver(self._code.address + program.driver)
         self._regions = [memory.holding(program.constants)] + [
-            session.variable(name, size) if is_variable else weights[name]
+            workspace.variable(name, size) if is_variable else weights[name]
             for is_variable, name, size in program.regions
         ]
         pairs = [pair for step in program.steps for pair in step.arguments]
@@ -88,13 +91,13 @@ class Executable:
         for row, step in zip(self._steps, program.steps, strict=True):
             row[:] = step.kind, self._code.address + step.entry, address, step.amount
             address += 8 * len(step.arguments)
-        self._table = self._steps.ctypes.data
-        session.reserve(program.arena_bytes)
-        session.executables.add(self)
+        self._table, self._end = self._steps.ctypes.data, len(program.steps) - 1
+        workspace.reserve(program.arena_bytes)
+        workspace.executables.add(self)
         self.bind()
 
     def bind(self) -> None:
-        arena = self._session.arena
+        arena = self._workspace.arena
         bases = np.array([each.address for each in (arena, *self._regions)], np.int64)
         self._addresses[:] = bases[self._arguments[:, 0]] + self._arguments[:, 1]
 
@@ -103,23 +106,28 @@ class Executable:
 
         self.inputs, self.outputs = arrays(self.program.inputs), arrays(self.program.outputs)
 
-    def run(self, first: int = 0, count: int = -1) -> int:
-        """One native call, for the whole program unless `count` limits it. Gives the next step."""
-        session = self._session
-        if session.pool is None:
-            session.pool = Pool(session.threads, self._code, self.program.worker)
-        reached: int = self._driver(self._table, session.pool.address, first, count)
+    def _drive(self, first: int, count: int) -> int:
+        """One native call, of at most `count` steps. Gives the next step."""
+        workspace = self._workspace
+        if workspace.pool is None:
+            workspace.pool = Pool(workspace.threads, self._code, self.program.worker)
+        reached: int = self._driver(self._table, workspace.pool.address, first, count)
         if reached < 0:
             step = self.program.steps[~reached]
             raise InputError(": ".join([*filter(None, step.origins), step.complaint]))
         return reached
 
+    def run(self) -> None:
+        reached = self._drive(0, _STEPS_PER_CALL)
+        while reached != self._end:
+            reached = self._drive(reached, _STEPS_PER_CALL)
+
     def run_timed(self) -> list[float]:
         """Run a step at a time. Gives the seconds that each took, over all turns of its loops."""
         seconds, number = [0.0] * len(self.program.steps), 0
-        while self.program.steps[number].kind != abi.END:
+        while number != self._end:
             start = time.perf_counter()
-            following = self.run(number, 1)
+            following = self._drive(number, 1)
             seconds[number] += time.perf_counter() - start
             number = following
         return seconds

@@ -7,12 +7,13 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shohin.errors import CheckpointError
+from shohin.replacing import Replacement
 from shohin.training import tensorfile
 from shohin.training.tensorfile import DamagedError, Header, Tensors
 
@@ -125,20 +126,8 @@ class StateFolder:
         self._serial += 1
         path = self.path / f"{kind}-{self._serial:06d}.safetensors"
         aside = path.with_name(path.name + ".partial")
-        with self._failing("write to", "; what was saved before is intact"):
-            try:
-                with aside.open("wb") as file:
-                    checksum = tensorfile.write(file, tensors, names, record)
-                    os.fsync(file.fileno())
-                aside.replace(path)
-            finally:
-                with suppress(OSError):
-                    aside.unlink()
-            folder = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        with self._failing("write to", "; what was saved before is intact"), Replacement() as files:
+            checksum = tensorfile.write(files.open(path, aside), tensors, names, record)
         return path, checksum
 
     def _names(self, checkpoint: Path) -> set[str]:

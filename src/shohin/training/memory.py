@@ -1,13 +1,10 @@
-"""Sizes of memory, as people write them and as the system counts them."""
+"""Sizes of memory, as people write them."""
 
 from __future__ import annotations
 
 import re
 
 from shohin.errors import InputError
-from shohin.runtime.memory import peak_resident, resident
-
-__all__ = ["MEBIBYTE", "format_size", "parse_size", "peak_resident", "resident"]
 
 MEBIBYTE = 1 << 20
 

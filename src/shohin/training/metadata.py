@@ -11,6 +11,7 @@ from shohin.training.data.inputs import Preprocessing, parse_normalize
 
 KEY = "shohin"
 _VERSION = 1
+_DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError, InputError)
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,5 @@ class Usage:
                 preprocessing = Preprocessing(numbers.mean, numbers.deviation, size)
             names = tuple(map(str, names)) if names else None
             return cls(names, preprocessing, loss and str(loss), bool(entry["probabilities"]))
-        except (
-            ValueError,
-            KeyError,
-            TypeError,
-            OverflowError,
-            RecursionError,
-            InputError,
-        ) as error:
+        except _DAMAGE as error:
             raise ModelError(f"the model's metadata entry {KEY!r} is damaged: {error}") from None

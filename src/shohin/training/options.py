@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from shohin.compiler.requests import Task
 from shohin.errors import InputError
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
 from shohin.training.data.inputs import Preprocessing
@@ -38,9 +39,30 @@ class Options:
     state: Path | None
     checkpoint_every: int | None
 
+    def __post_init__(self) -> None:
+        if self.loss not in ("cross_entropy", "mse", "bce") and self.labelled:
+            raise InputError(
+                f"loss is {self.loss!r}: expected cross_entropy, mse, bce or output:NAME"
+            )
+        if self.batch_norm not in ("frozen", "train"):
+            raise InputError(f"batch_norm is {self.batch_norm!r}: expected 'frozen' or 'train'")
+
+    def task(self, classes: int | None) -> Task:
+        """For the compiler, with the size of a new classifier that the data may have decided."""
+        return Task(
+            loss=self.loss,
+            optimizer=self.optimizer,
+            train=self.train if isinstance(self.train, str) else tuple(self.train),
+            classes=classes,
+            batch_norm=self.batch_norm == "train",
+            seed=self.seed,
+            clip_norm=self.clip_norm,
+            from_scratch=self.from_scratch,
+        )
+
     @property
     def labelled(self) -> bool:
-        return not self.loss.startswith("output:")
+        return not str(self.loss).startswith("output:")
 
     def identity(self) -> dict[str, Any]:
         """What decides the mathematics. Checkpoints store these keys, so they never change.

@@ -14,9 +14,8 @@ class Plan:
 
     peak: int
     budget: int | None
-    by_kind: dict[
-        str, int
-    ]  # Weights, optimiser, activations, gradients, scratch, data, interpreter.
+    # Weights, optimiser, activations, gradients, scratch, data and interpreter.
+    by_kind: dict[str, int]
     batch_size: int
     micro_batch: int
     recomputed_segments: int  # Parts of the forward pass that the backward pass computes again.

@@ -1,8 +1,8 @@
-"""Labels as a step takes them, and how many of a batch's predictions were right."""
+"""A batch as a step's ports take it, and how many of its predictions were right."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,19 @@ class Measurement:
     correct: float | None  # Samples; one with several positions counts by its share of them.
     count: int
     predictions: Array | None = None
+
+
+def joined(port: Array) -> Array:
+    """A step's inputs are [micro-batches, samples, ...]."""
+    return port.reshape(-1, *port.shape[2:])
+
+
+def fill_inputs(ports: Sequence[Array], arrays: Sequence[Array]) -> None:
+    for port, array in zip(map(joined, ports), arrays, strict=False):
+        if port.size == array.size:
+            port[...] = array.reshape(port.shape)
+        else:  # Padding repeats a real sample, which cannot overflow where zeros might.
+            port[: len(array)], port[len(array) :] = array, array[0]
 
 
 def _without_ones(shape: Shape) -> Shape:

@@ -12,7 +12,8 @@ import numpy as np
 from shohin.compiler.client import Compiler
 from shohin.compiler.requests import Choices, Examine, Prepare, Train
 from shohin.errors import MemoryBudgetError
-from shohin.runtime.session import Executable, Session
+from shohin.runtime import limits
+from shohin.runtime.workspace import Executable, Workspace
 from shohin.specs import Shape
 from shohin.training.budget import Candidate, Demands, Search
 from shohin.training.memory import MEBIBYTE, format_size
@@ -21,6 +22,14 @@ from shohin.training.plan import Plan
 from shohin.training.store import Store
 
 _KEPT_SHAPES = 8
+
+
+@dataclass(frozen=True)
+class Room:
+    budget: int | None
+    interpreter: int  # These two are the bytes that are not ours to plan.
+    data: int
+    folder: Path | None  # The state folder, for what waits on disk.
 
 
 @dataclass
@@ -41,21 +50,18 @@ class Shaped:
 @dataclass
 class Programs:
     compiler: Compiler
-    session: Session
+    workspace: Workspace
     store: Store
     prepared: Prepare
-    budget: int | None
-    interpreter: int  # These two are the bytes that are not ours to plan.
-    data: int
-    folder: Path | None
+    room: Room
     resumed: Mapping[str, Any] | None  # A checkpoint's shapes, and its choices for them.
     _shaped: dict[tuple[Shape, ...], Shaped] = field(default_factory=dict)
 
     def for_shapes(self, shapes: tuple[Shape, ...]) -> Shaped:
-        if self.budget and self._shaped and next(reversed(self._shaped)) != shapes:
+        if self.room.budget and self._shaped and next(reversed(self._shaped)) != shapes:
             # Each plan counts on having the budget to itself.
             self._unload()
-            self.session.arena.release()
+            self.workspace.arena.release()
         with self.compiler.working():
             known = shapes in self._shaped
             self._shaped[shapes] = self._shaped.pop(shapes) if known else self._choose(shapes)
@@ -70,20 +76,25 @@ class Programs:
     def _choose(self, shapes: tuple[Shape, ...]) -> Shaped:
         store, examined = self.store, Examine(self.prepared, shapes)
         behaviour = self.compiler.ask(examined).facts
-        request = Train(examined, "step", Choices(), self.session.threads, plan_only=True)
-        folder = paging_folder(self.folder) if self.budget and store.moment_names else None
+        request = Train(examined, "step", Choices(), self.workspace.threads, plan_only=True)
+        folder = (
+            paging_folder(self.room.folder) if self.room.budget and store.moment_names else None
+        )
         sizes = store.bytes(store.trained_names), store.bytes(store.moment_names)
         search = Search(
             lambda choices: self.compiler.ask(replace(request, choices=choices)).facts,
-            Demands(self.interpreter, self.data, *sizes),
+            Demands(self.room.interpreter, self.room.data, *sizes),
             shapes[0][0] if behaviour["divisible"] else 1,
             can_page=folder is not None,
         )
         found = fastest = search.fastest()
         if self.resumed and self.resumed["shapes"] == [list(shape) for shape in shapes]:
-            found = search.resumed(Choices(**self.resumed["step"]), self.budget)
-        elif self.budget:
-            found = search.within(self.budget)
+            found = search.resumed(Choices(**self.resumed["step"]), self.room.budget)
+        elif self.room.budget:
+            found = search.within(self.room.budget)
+        # Frozen weights do not count here, because the system can drop their pages.
+        advice = "; with memory= (--memory) set below that, it plans to take less"
+        limits.require(found.peak - found.facts["constants"], "training", advice)
         if found.paged and folder and store.folder is None:
             self._unload()
             store.page_to(folder)
@@ -102,15 +113,18 @@ class Programs:
             answer = self.compiler.ask(self.request(shaped, purpose, after_prefix))
             assert answer.program is not None
             needed = shaped.candidate.peak_with(answer.program.arena_bytes)
-            if self.budget and needed > max(self.budget, shaped.candidate.peak) + MEBIBYTE:
+            if (
+                self.room.budget
+                and needed > max(self.room.budget, shaped.candidate.peak) + MEBIBYTE
+            ):
                 raise MemoryBudgetError(
                     f"the program for {purpose!r} takes {format_size(needed)}, which is more than "
-                    f"the budget of {format_size(self.budget)}",
+                    f"the budget of {format_size(self.room.budget)}",
                     needed + MEBIBYTE,
                 )
             for name in self.store.types:
                 self.store.pages(name)
-            executable = Executable(answer.program, answer.weights, self.session)
+            executable = Executable(answer.program, answer.weights, self.workspace)
             shaped.loaded[purpose, after_prefix] = executable, answer.facts
         return shaped.loaded[purpose, after_prefix]
 
@@ -125,7 +139,7 @@ class Programs:
         order = ("weights", "optimiser", *arena, "data", "interpreter")
         return Plan(
             peak=found.peak,
-            budget=self.budget,
+            budget=self.room.budget,
             by_kind={kind: kinds[kind] for kind in order},
             batch_size=batch_size,
             micro_batch=found.choices.micro_batch or batch_size,

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shohin.compiler.client import Compiler
+from shohin.compiler.client import Compiler, open_compiler
 from shohin.compiler.description import Description
 from shohin.compiler.identity import ModelLike
 from shohin.errors import InputError
@@ -49,14 +49,13 @@ _CALIBRATION_STEPS = 4  # Without a data set, copies of this many recent batches
 
 
 def describe(model: ModelLike, budgeted: bool) -> Description:
-    """Under a budget, even parsing the model is left to a child process."""
-    return Compiler(model, isolated=True if budgeted else None, with_classes=True).description
+    return open_compiler(model, budgeted).description
 
 
 class Session:
-    def __init__(self, model: ModelLike, description: Description, options: Options) -> None:
-        self.description, self.options = description, options
-        self._model = model
+    def __init__(self, compiler: Compiler, options: Options) -> None:
+        self._compiler, self.options = compiler, options
+        self.description = description = compiler.description
         self._recorded = recorded = Usage.from_metadata(description.metadata)
         self._preprocessing = recorded.preprocessing_with(options.normalize)
         self.feeds = [
@@ -152,24 +151,7 @@ class Session:
                 yield layouts, lambda: tensorfile.read(file, header, self.learner, names)
 
     def _new(self, choices: dict[str, Any] | None) -> Learner:
-        options = self.options
-        return Learner(
-            self._model,
-            loss=options.loss,
-            optimizer=options.optimizer,
-            train=options.train,
-            classes=self.classes,
-            memory=options.memory,
-            reserve=self._reserve,
-            threads=options.threads,
-            seed=options.seed,
-            batch_norm=options.batch_norm,
-            clip_norm=options.clip_norm,
-            sum_over_batch=options.sum_over_batch,
-            folder=options.state if options.state and options.state.is_dir() else None,
-            choices=choices,
-            from_scratch=options.from_scratch,
-        )
+        return Learner(self._compiler, self.options, self.classes, self._reserve, choices)
 
     def weights_checksum(self) -> str:
         learner, checksum = self.learner, 0

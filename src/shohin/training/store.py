@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from shohin.compiler.requests import Answer
 from shohin.errors import InputError
 from shohin.runtime import memory
 from shohin.runtime.abi import STEPS, WEIGHTS
-from shohin.runtime.session import Session
+from shohin.runtime.workspace import Workspace
 from shohin.specs import Array, DType, Shape
 from shohin.training.paging import paged_zeros
 
@@ -34,12 +34,13 @@ def _move(source: memory.Pages, destination: memory.Pages) -> None:
 class Store:
     """Nothing is in memory until it is first used, so a plan can be refused before it costs."""
 
-    def __init__(self, session: Session, prepared: Answer) -> None:
-        self._session = session
+    def __init__(self, workspace: Workspace, prepared: Answer) -> None:
+        self._workspace = workspace
         self._tensors: dict[str, dict[str, Any]] = prepared.facts["tensors"]
         self._first = {
             WEIGHTS + n: prepared.weights[t["contents"]] for n, t in self._tensors.items()
         }
+        self.needs_calibration = bool(prepared.facts["needs_calibration"])
         self.folder: Path | None = None  # Where the moments are paged to, if they are.
         self.weight_names = [name for name, t in self._tensors.items() if not t["is_statistic"]]
         self.trained_names = list(self._first)
@@ -49,7 +50,7 @@ class Store:
                 tensor = self._tensors[name]
                 shape = tuple(tensor["shape"][axis] for axis in tensor["order"])
                 self.types[prefix + name] = shape, np.dtype(tensor["dtype"])
-        self.moment_names = list(self.types)[len(self.trained_names) :]
+        self.moment_names = dict.fromkeys(list(self.types)[len(self.trained_names) :]).keys()
         self.types[STEPS] = (), np.dtype(np.int64)
 
     @property
@@ -60,7 +61,7 @@ class Store:
     def parameter_count(self) -> int:
         return sum(math.prod(self._tensors[name]["shape"]) for name in self.weight_names)
 
-    def bytes(self, names: list[str]) -> int:
+    def bytes(self, names: Iterable[str]) -> int:
         """In whole pages."""
         return sum(-(-self._size(name) // memory.PAGE) * memory.PAGE for name in names)
 
@@ -74,7 +75,7 @@ class Store:
         return memory.zeroed(self._size(name))
 
     def pages(self, name: str) -> memory.Pages:
-        variables = self._session.variables
+        variables = self._workspace.variables
         if name not in variables:
             variables[name] = self._allocate(name)
             if name in self._first:
@@ -83,7 +84,7 @@ class Store:
 
     def page_to(self, folder: Path) -> None:
         """Keep the moments in files there from now on. Programs must be loaded anew."""
-        self.folder, variables = folder, self._session.variables
+        self.folder, variables = folder, self._workspace.variables
         for name in filter(variables.__contains__, self.moment_names):
             old, variables[name] = variables[name], self._allocate(name)
             _move(old, variables[name])
@@ -93,7 +94,7 @@ class Store:
     def tensor(self, name: str) -> Iterator[Array]:
         pages = self.pages(name)
         if pages.is_file:
-            self._session.arena.release()  # To make room: it holds nothing between steps.
+            self._workspace.arena.release()  # To make room: it holds nothing between steps.
         try:
             yield pages.array(*self.types[name])
         finally:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shohin.compiler.client import open_compiler
 from shohin.errors import InputError, UnsupportedError
 from shohin.specs import Array, TrainingSettings
 from shohin.training import fitting
@@ -23,10 +24,10 @@ from shohin.training.options import (
 )
 from shohin.training.results import Evaluation, History
 from shohin.training.schedules import chosen_schedule
-from shohin.training.session import Session, describe
+from shohin.training.session import Session
 
 if TYPE_CHECKING:
-    from shohin.runtime.session import StepTime
+    from shohin.runtime.workspace import StepTime
     from shohin.training.plan import Plan
 
 
@@ -85,9 +86,8 @@ class Trainer:
         checkpoint_every: int | None = None,
         from_scratch: bool = False,
     ) -> None:
-        # Absolute, because the learner opens it later, perhaps from another working folder.
-        source = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
-        description = describe(model, budgeted=memory is not None)
+        compiler = open_compiler(model, budgeted=memory is not None)
+        description = compiler.description
         own = description.training or TrainingSettings()
         if own.refusals:
             raise UnsupportedError(f"cannot train: {'; '.join(own.refusals)}")
@@ -125,7 +125,7 @@ class Trainer:
             state=None if state is None else Path(state).absolute(),
             checkpoint_every=optional_whole_number("checkpoint_every", checkpoint_every, 1),
         )
-        self._open_session: Session | None = Session(source, description, options)
+        self._open_session: Session | None = Session(compiler, options)
         self._default_epochs = own.epochs or 3
         self._steps = 0  # Taken by `step`.
         self._epochs = 0  # Taken by `fit`.
