@@ -1,5 +1,6 @@
 """A Trainer as a Flower client. Servers listen on loopback only."""
 
+import itertools
 import os
 import re
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import shohin
 
@@ -122,6 +124,26 @@ def test_names_that_only_the_device_knows_are_refused():
 def test_a_state_folder_is_refused(tmp_path):
     with pytest.raises(shohin.InputError, match="state folder"):
         flower.TrainerClient(head_trainer(state=tmp_path), (IMAGES, NUMBERS))
+
+
+def test_the_manual_s_client_trains_a_round(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("shohin.runtime.memory.resident", lambda: 120 << 20)  # As in a new process.
+    Path("net.onnx").write_bytes(CLOTHES.read_bytes())
+    for folder, name in itertools.product(("photos", "checks"), head_trainer().class_names[1:3]):
+        Path(folder, name).mkdir(parents=True)
+        Image.new("L", (28, 28), 90).save(Path(folder, name, "grey.png"))
+    answers = []
+
+    def one_round(server_address, client, insecure):
+        sent = client.get_parameters(common.GetParametersIns({})).parameters
+        answers.extend([sent, client.fit(common.FitIns(sent, {}))])
+
+    monkeypatch.setattr(flower, "start_client", one_round)
+    page = (Path(__file__).parents[1] / "docs" / "fleet.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    sent, answer = answers
+    assert answer.num_examples == 2 and answer.parameters.tensors != sent.tensors
 
 
 def output_of(*arguments):
