@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -27,6 +28,8 @@ class Replacement:
         self.opened: dict[Path, tuple[Path, BinaryIO]] = {}
 
     def open(self, path: Path, aside: Path | None = None) -> BinaryIO:
+        if path.exists() and not path.is_file():  # Such as /dev/null, which root could replace.
+            raise OSError(errno.EINVAL, "it is not a regular file", str(path))
         aside = aside or path.with_name(f".{path.name}.{os.getpid()}.part")
         self.opened[path] = aside, aside.open("wb")
         return self.opened[path][1]

@@ -1,5 +1,7 @@
 """What is trained, and that no way of taking a step changes its mathematics."""
 
+import os
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -90,6 +92,37 @@ def test_chosen_weights_get_their_own_gradients(train, names):
 def test_bad_options_are_named(options, message):
     with pytest.raises(shohin.InputError, match=message):
         shohin.Trainer(networks.classifier(), **options).weights()
+
+
+def test_a_classifier_with_fixed_weights_is_not_mistaken_for_the_layer_before():
+    text = """net (float[1, 3] x) => (float[1, 2] y) {
+        hidden = MatMul(x, w)
+        raw = Constant<value = int8[4, 2] {1, 2, 3, 4, 5, 6, 7, 8}>()
+        fixed = Cast<to = 1>(raw)
+        y = MatMul(hidden, fixed)
+    }"""
+    with pytest.raises(shohin.UnsupportedError, match="MatMul 'y', has fixed weights"):
+        shohin.Trainer(networks.model_bytes(text, w=(3, 4)), classes=4).weights()
+
+
+def test_given_shapes_count_before_the_first_batch():
+    text = "net (float[n, m] x) => (float[n, 2] y) { y = MatMul(x, w) }"
+    trainer = shohin.Trainer(networks.model_bytes(text, w=(5, 2)), shapes={"x": (1, 5)})
+    assert trainer.weights()["w"].shape == (5, 2)
+
+
+def test_text_is_no_target_for_one_output_of_mse():
+    text = "net (float[1, 3] x) => (float[1, 1] y) { y = MatMul(x, w) }"
+    trainer = shohin.Trainer(networks.model_bytes(text, w=(3, 1)), loss="mse")
+    with pytest.raises(shohin.InputError, match="such as '45%'"):
+        trainer.fit((np.ones((3, 3)), ["45%", "50%", "55%"]))
+
+
+def test_an_export_replaces_only_a_regular_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(shohin.InputError, match="not a regular file"):
+        shohin.Trainer(networks.dense()).export(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 @pytest.mark.parametrize("options", [{"train": "lora:2"}, {"train": "lora:3", "classes": 16}])

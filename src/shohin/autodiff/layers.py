@@ -79,20 +79,29 @@ class Classifier:
     biases: list[str]  # Those of them that are added; the others multiply.
 
 
+def _refuse_fixed_layer(graph: Graph, after: int) -> None:
+    products = [n for n in ancestors(graph.outputs[:1]) if isinstance(n.operation, Conv | Matmul)]
+    last = products[-1] if products else None
+    if last and last.serial > after and any(value.array is not None for value in last.inputs):
+        raise UnsupportedError(
+            f"the last layer, {last.origin}, has fixed weights, as quantised ones are, so it "
+            "cannot be replaced: fine-tune the float model, and quantise that"
+        )
+
+
 def find_classifier(graph: Graph, layers: Sequence[Layer]) -> Classifier:
     head, variables = head_of(graph, layers), variables_of(graph)
-    if (
-        not head
-        or not isinstance(head[0].node.operation, Conv | Matmul)
-        or len(head[0].weights) > 1
-    ):
+    first = head[0] if head and isinstance(head[0].node.operation, Conv | Matmul) else None
+    if first is None or len(first.weights) > 1:
+        _refuse_fixed_layer(graph, after=-1)
         raise UnsupportedError("the model does not end in a dense layer or a convolution")
-    first = head[0]
     (name,), node = first.weights, first.node
     weight = variables[name]
     position = int(weight.node in ancestors(node.inputs[1:]))
     operand, along = node.inputs[position], -1 if position else -2
     classes = operand.shape[along]
+    if classes not in graph.outputs[0].shape:  # If it is, what follows may be a mere resize.
+        _refuse_fixed_layer(graph, after=node.serial)
     others = [each for layer in head for each in layer.parameters if each != name]
     shared = any(name in layer.parameters for layer in layers if layer is not first)
     for axis in (axis for axis, extent in enumerate(weight.shape) if extent == classes):

@@ -99,7 +99,7 @@ class Service:
 
     def _describe(self, request: Describe, save: SaveWeights) -> dict[str, Any]:
         source = self.source
-        parameters = source.parameters if request.with_classes else {}
+        parameters = source.parameter_types if request.with_classes else {}
         return {
             "format": source.format,
             "inputs": spec_facts(source.inputs),
@@ -107,7 +107,7 @@ class Service:
             "optional": spec_facts(source.optional),
             "operators": dict(source.operators),
             "metadata": dict(source.metadata),
-            "parameters": {name: array.shape for name, array in parameters.items()},
+            "parameters": {name: each.shape for name, each in parameters.items()},
             "state": {name: save(array) for name, array in source.state.items()},
             "training": source.training and asdict(source.training),
             "classes": self._training.classes() if request.with_classes else None,

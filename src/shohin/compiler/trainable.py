@@ -56,7 +56,7 @@ def _filled(stated: Sequence[int | str | None], free: Shape) -> Shape:
 
 def survey(source: Source, shapes: Sequence[Shape] | None) -> tuple[Graph, list[layers.Layer]]:
     """The graph with a variable for each parameter, at any shapes that work, and its layers."""
-    tensors = {name: ops.variable(name, a.shape, a.dtype) for name, a in source.parameters.items()}
+    tensors = {n: ops.variable(n, t.shape, t.dtype) for n, t in source.parameter_types.items()}
     failures = []
     for attempt in any_shapes(source, shapes):
         try:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from shohin.errors import InputError, ModelError, UnsupportedError
 from shohin.formats.strangers import failed_download
-from shohin.graph.core import Value, origin
+from shohin.graph.core import TensorType, Value, origin
 from shohin.runtime.limits import out_of_memory
 from shohin.specs import Array, TensorSpec, TrainingSettings
 
@@ -52,8 +52,13 @@ class ModelFile:
 class LazyArrays(Mapping[str, Array]):
     """Arrays that are made each time they are asked for, so that inference never pays for them."""
 
-    def __init__(self, makers: Mapping[str, Callable[[], Array]]) -> None:
+    def __init__(
+        self,
+        makers: Mapping[str, Callable[[], Array]],
+        types: Mapping[str, TensorType] | None = None,
+    ) -> None:
         self._makers = makers
+        self.types = types  # If they are known without making the arrays.
 
     def __getitem__(self, name: str) -> Array:
         return self._makers[name]()
@@ -101,6 +106,13 @@ class Source(ABC):
     def optional(self) -> list[TensorSpec]:
         """The inputs that have `defaults`."""
         return [TensorSpec(name, a.shape, a.dtype) for name, a in self.defaults.items()]
+
+    @property
+    def parameter_types(self) -> Mapping[str, TensorType]:
+        arrays = self.parameters
+        if isinstance(arrays, LazyArrays) and arrays.types is not None:
+            return arrays.types
+        return {name: TensorType(array.shape, array.dtype) for name, array in arrays.items()}
 
     @abstractmethod
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:

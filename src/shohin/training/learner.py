@@ -60,12 +60,22 @@ class Learner:
             orders = (
                 tuple((n, tuple(order)) for n, order in fixed["orders"].items()) if fixed else None
             )
-            prepared = Prepare(self._task, shapes, orders)
+            prepared = Prepare(self._task, shapes or self._given_shapes(), orders)
             store = Store(self._workspace, self._compiler.ask(prepared))
             self._made = Programs(
                 self._compiler, self._workspace, store, prepared, self._room, fixed
             )
         return self._made
+
+    def _given_shapes(self) -> tuple[Shape, ...] | None:
+        """Before any batch: the user's, if they leave no extent free but the batch's."""
+        given, shapes = self._options.shapes, []
+        for spec in self._inputs if given else ():
+            stated = given.get(spec.name, spec.shape)
+            if stated is None or not all(isinstance(extent, int) for extent in stated[1:]):
+                return None
+            shapes.append(tuple(extent if isinstance(extent, int) else 1 for extent in stated))
+        return tuple(shapes) or None
 
     def _stored(self) -> Store:
         return self._programs().store

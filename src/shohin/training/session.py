@@ -271,6 +271,11 @@ class Session:
             count = max((extent or len(names) for extent in self._output() or ()), default=None)
         binary = count == 1 and len(names) == 2 and self.options.loss != "cross_entropy"
         if count != len(names) and not binary:
+            if count == 1 and self.options.loss == "mse":
+                raise InputError(
+                    f"{records.name} has labels such as {names[0]!r}, "
+                    "but mse with one output takes numbers"
+                )
             if self.options.classes is not None:
                 raise InputError(f"classes is {count}, but {records.name} has {len(names)} classes")
             if self.changed:

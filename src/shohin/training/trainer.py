@@ -204,15 +204,22 @@ class Trainer:
         """Where the memory goes, and what fitting the budget costs. Print it."""
         return self._session.planned().plan
 
-    def plan_for(self, data: Any = None, validation: Any = None) -> Plan:
+    def plan_for(
+        self,
+        data: Any = None,
+        validation: Any = None,
+        *,
+        callback: Callable[[dict[str, Any]], object] | None = None,
+    ) -> Plan:
         """The plan that `fit` would follow, with room for reading this data.
 
-        Without data, it leaves room for image files if the model takes images.
+        Without data, it leaves room for image files if the model takes images. `callback` is
+        given fit's events while the data is checked.
         """
         session = self._session
         if data is None:
             return session.planned(any(f.channel_axis is not None for f in session.feeds)).plan
-        training, _ = session.training_data(data, validation, None)
+        training, _ = session.training_data(data, validation, callback)
         return session.ready(training.shapes, training.pictures).plan
 
     def reserve(self, memory: str | int) -> None:
