@@ -9,7 +9,7 @@ import pytest
 import shohin
 from shohin.formats import openvino
 from shohin.formats.files import map_file
-from shohin.formats.openvino.elements import element_type, type_for
+from shohin.formats.openvino.elements import TYPES, element_type
 from shohin.formats.writing import write_model
 from tests.support import assert_close, source_meaning
 
@@ -54,6 +54,10 @@ def assert_all_close(found, expected, tolerance=1e-4):
 def export(source, path, metadata=None):
     write_model(source, path, metadata or {})
     return path
+
+
+def type_for(dtype):
+    return next(each for each in TYPES if each.dtype == dtype)
 
 
 def spelled(value):

@@ -13,8 +13,9 @@ import numpy as np
 
 from shohin.errors import InputError
 from shohin.formats.openvino import editing
-from shohin.formats.openvino.constants import CHANNEL_AXES, Contents, Stored, stored_constants
+from shohin.formats.openvino.constants import Contents, Stored, stored_constants
 from shohin.formats.openvino.document import Layer, Network, Port, number_of
+from shohin.formats.openvino.parameters import CHANNEL_AXES
 from shohin.specs import Array, Shape
 
 MERGED = -1  # In place of an axis, once a Reshape has mixed the classes with something else.

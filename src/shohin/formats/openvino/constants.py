@@ -1,4 +1,4 @@
-"""The Const layers: their contents, their names, and which of them train."""
+"""The Const layers: their names, and their contents in the .bin."""
 
 from __future__ import annotations
 
@@ -8,21 +8,11 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from shohin.errors import ModelError
-from shohin.formats.openvino import registry
-from shohin.formats.openvino.document import MAXIMUM_RANK, Layer, Network, Port, integer, items
+from shohin.formats.openvino.document import MAXIMUM_RANK, Layer, Network, integer, items
 from shohin.formats.openvino.elements import ElementType, decode, element_type
 from shohin.formats.source import lowering
 from shohin.graph.core import MAXIMUM_ELEMENTS, require
 from shohin.specs import Array, Shape
-
-# The axis of the output channels, for the layers that a bias may follow.
-CHANNEL_AXES = {
-    "matmul": -1,
-    "convolution": 1,
-    "groupconvolution": 1,
-    "convolutionbackpropdata": 1,
-    "groupconvolutionbackpropdata": 1,
-}
 
 
 @dataclass(frozen=True)
@@ -116,69 +106,3 @@ class Arrays(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._constants)
-
-
-def _roles(layer: Layer) -> list[tuple[Port, str]]:
-    operator = registry.find(layer)
-    if operator is None:  # A Const or a Parameter.
-        return []
-    roles = [(port, operator.role(position)) for position, port in enumerate(layer.inputs)]
-    return [(port, role) for port, role in roles if role != "-"]
-
-
-def _quantised_weights(layers: Sequence[Layer], constants: Mapping[Layer, Stored]) -> set[Layer]:
-    """Integer constants, and the layers that scale and shift them back into floats."""
-    fixed = set(constants)
-    found = {layer for layer, stored in constants.items() if not stored.type.is_trainable}
-    for layer in layers:
-        sources = {port.layer for port, _ in _roles(layer)}
-        if sources and sources <= fixed:
-            fixed.add(layer)
-            if not sources.isdisjoint(found):
-                found.add(layer)
-    return found
-
-
-def _adds_a_single_bias(layer: Layer) -> bool:
-    """Whether this adds to the only channel of a product, where one number is a whole bias."""
-    return layer.kind == "add" and any(
-        port.layer.kind in CHANNEL_AXES
-        and port.dimensions[CHANNEL_AXES[port.layer.kind] :][:1] == [1]
-        for port in layer.inputs
-    )
-
-
-def trained_constants(
-    network: Network, constants: Mapping[Layer, Stored]
-) -> tuple[list[Stored], list[Stored]]:
-    """The parameters and the statistics, in order of use, by the roles that operators declare."""
-    layers = list(network.walk())
-    quantised = _quantised_weights(layers, constants)
-    # Each layer that an output's value flows from, with the roles that its own output has.
-    reached: dict[Layer, set[str]] = {layer: set() for layer in layers if layer.kind == "result"}
-    for layer in reversed(layers):
-        if layer in reached and layer not in quantised:
-            for port, role in _roles(layer):
-                role = "w" if role == "o" and _adds_a_single_bias(layer) else role
-                reached.setdefault(port.layer, set()).update(
-                    reached[layer] if role == "p" else role
-                )
-
-    # Files may list a constant long before its user, so the order comes from the users.
-    used: dict[Layer, None] = {}
-    waiting: dict[Layer, list[Layer]] = {layer: [layer] for layer in constants}
-    for layer in layers:
-        feeding = [each for port in layer.inputs for each in waiting.pop(port.layer, [])]
-        if layer.kind in ("convert", "reshape", "transpose", "fakequantize"):
-            waiting[layer] = feeding
-        else:
-            used.update(dict.fromkeys(feeding))
-    parameters, statistics = [], []
-    for layer in used:
-        stored, roles = constants[layer], reached.get(layer, set())
-        if stored.type.is_trainable and 0 not in stored.shape:
-            if "w" in roles or ("o" in roles and math.prod(stored.shape) > 1):
-                parameters.append(stored)
-            elif "s" in roles:
-                statistics.append(stored)
-    return parameters, statistics

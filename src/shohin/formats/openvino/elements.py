@@ -81,10 +81,6 @@ def element_type(spelling: str) -> ElementType:
     return found
 
 
-def type_for(dtype: DType) -> ElementType:
-    return next(each for each in TYPES if each.dtype == dtype)
-
-
 def _unpacked(raw: Array, type: ElementType) -> Array:
     """Single bits lie from a byte's high end, and wider fields from its low end."""
     if type.bits == 1:

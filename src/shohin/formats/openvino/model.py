@@ -8,56 +8,31 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.errors import InputError
 from shohin.formats.files import map_file
-from shohin.formats.openvino import boundary, document, operators, registry
+from shohin.formats.openvino import boundary, document, operators
 from shohin.formats.openvino.classes import follow_shapes
-from shohin.formats.openvino.constants import Arrays, Contents, stored_constants, trained_constants
-from shohin.formats.openvino.document import Layer, Network, Port
-from shohin.formats.openvino.writer import write_model
-from shohin.formats.source import Lowered, ModelFile, Opener, Source, lowering
+from shohin.formats.openvino.constants import Arrays, Contents, stored_constants
+from shohin.formats.openvino.document import Layer
+from shohin.formats.openvino.lowering import Lowering, bind
+from shohin.formats.openvino.parameters import trained_constants
+from shohin.formats.openvino.writing import write_model
+from shohin.formats.source import Lowered, ModelFile, Opener, Source
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.staging import ValueNeeded, answering
 from shohin.specs import Array, TensorSpec
-
-Binding = tuple[registry.Operator, dict[str, Any]]
-
-
-def _bind(network: Network) -> dict[Layer, Binding]:
-    """Each layer's operator and attributes. Everything unsupported is reported together."""
-    bound: dict[Layer, Binding] = {}
-    unknown: Counter[str] = Counter()
-    refusals: dict[str, str] = {}
-    for layer in network.walk():
-        if layer.kind in ("const", "parameter"):
-            require(not layer.inputs, f"{layer} cannot have inputs")
-            require(len(layer.outputs) == 1, f"{layer} must have one output")
-        elif (operator := registry.find(layer)) is None:
-            unknown[f"{layer.type} ({layer.version})"] += 1
-        else:
-            try:
-                bound[layer] = operator, operator.arguments(layer)
-            except UnsupportedError as error:
-                refusals.setdefault(f"{layer.type}: {error}", f"{layer}: {error}")
-            except ModelError as error:
-                raise ModelError(f"{layer}: {error}") from None
-    listed = [f"unsupported operators: {', '.join(sorted(unknown))}"] if unknown else []
-    if listed or refusals:
-        raise UnsupportedError("; ".join([*listed, *refusals.values()]))
-    return bound
 
 
 class OpenVinoModel(Source):
     def __init__(self, root: Element, contents: Contents, companions: Sequence[Path]) -> None:
         self._version = document.ir_version(root)
         self._network = network = document.network(root)
-        self._bound = _bind(network)
+        self._bound = bind(network)
         self._constants = stored_constants(network)
         self._trained = trained_constants(network, self._constants)
         self._use(contents)
@@ -104,50 +79,17 @@ class OpenVinoModel(Source):
             ]
 
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
-        updates: dict[str, Value] = {}
+        def constant(layer: Layer) -> Value:
+            stored = self._constants[layer]
+            return tensors.get(stored.name) or ops.constant(self._contents.array(stored))
 
-        def run(network: Network, arguments: Mapping[Layer, Value]) -> dict[Layer, Value]:
-            values: dict[Port, Value] = {}
-            results = {}
-            for layer in network.layers:
-                with lowering(str(layer)):
-                    if layer in self._bound:
-                        made = apply(layer, [values[port] for port in layer.inputs])
-                    else:
-                        made = [leaf(layer, arguments)]
-                values.update((Port(layer, position), each) for position, each in enumerate(made))
-                if layer.kind == "result":
-                    results[layer] = made[0]
-            return results
-
-        def leaf(layer: Layer, arguments: Mapping[Layer, Value]) -> Value:
-            if layer in self._constants:
-                stored = self._constants[layer]
-                return tensors.get(stored.name) or ops.constant(self._contents.array(stored))
-            require(layer in arguments, "the port map gives it no value")
-            return ops.widen(arguments[layer])
-
-        def apply(layer: Layer, operands: Sequence[Value]) -> Sequence[Value]:
-            operator, attributes = self._bound[layer]
-            if "scope" in operator.keywords:
-                attributes = {**attributes, "scope": registry.Scope(layer, run, tensors, updates)}
-            made = operator.function(*operands, **attributes)
-            made = [made] if isinstance(made, Value) else made
-            require(
-                len(made) >= len(layer.outputs),
-                f"expected {len(made)} outputs, found {len(layer.outputs)}",
-            )
-            return made
-
-        network = self._network
-        results = run(network, dict(zip(network.of_kind("parameter"), inputs, strict=True)))
+        network, lowering = self._network, Lowering(self._bound, constant, tensors)
+        arguments = dict(zip(network.of_kind("parameter"), inputs, strict=True))
         outputs = [
-            ops.cast(
-                results[layer], boundary.output_type(layer, results[layer].dtype, self._version)
-            )
-            for layer in network.of_kind("result")
+            ops.cast(value, boundary.output_type(result, value.dtype, self._version))
+            for result, value in lowering.run(network, arguments).items()
         ]
-        return Lowered(outputs, updates)
+        return Lowered(outputs, lowering.updates)
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
         trained = {stored.name: stored for group in self._trained for stored in group}

@@ -21,9 +21,7 @@ from typing import Any, Literal, TypeVar
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.openvino.document import Layer, Network, integer, items
 from shohin.formats.openvino.elements import ElementType, element_type
-from shohin.graph import ops
-from shohin.graph.core import Value, require
-from shohin.graph.dtypes import is_integer
+from shohin.graph.core import Value
 
 NEWEST_OPSET = 17  # A later one may hold a new form of any operator.
 
@@ -39,7 +37,6 @@ LEFTOVERS = {
 
 Integers = tuple[int, ...]
 Floats = tuple[float, ...]
-Names = tuple[str, ...]
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 
 
@@ -150,25 +147,3 @@ def find(layer: Layer) -> Operator | None:
     forms = _FORMS.get(layer.kind, {})
     since = max((each for each in forms if each <= int(named[1])), default=None)
     return None if since is None else forms[since]
-
-
-def integers(value: Value) -> list[int]:
-    """The contents of an input that holds axes, extents or the like."""
-    require(is_integer(value.dtype), f"expected integers, found {value.type}")
-    return ops.known_integers(value)
-
-
-def only_integer(value: Value) -> int:
-    require(value.size == 1, f"expected one integer, found {value.type}")
-    return integers(value)[0]
-
-
-def only_number(value: Value) -> float:
-    require(value.size == 1, f"expected one number, found {value.type}")
-    number: float = ops.known(value).item()
-    return number
-
-
-def same_lengths(**lists: Sequence[object]) -> None:
-    described = ", ".join(f"{name} {list(each)}" for name, each in lists.items())
-    require(len(set(map(len, lists.values()))) == 1, f"{described} must have one length")

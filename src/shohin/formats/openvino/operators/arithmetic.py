@@ -10,7 +10,10 @@ from typing import Literal
 import numpy as np
 
 from shohin.formats.openvino.elements import ElementType
-from shohin.formats.openvino.registry import only_number, operator
+from shohin.formats.openvino.operators.operands import (
+    only_number,
+)
+from shohin.formats.openvino.registry import operator
 from shohin.graph import ops, trigonometry
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, extremes, is_float

@@ -19,7 +19,10 @@ from shohin.formats.openvino.document import (
     output_positions,
 )
 from shohin.formats.openvino.elements import element_type
-from shohin.formats.openvino.registry import Scope, only_integer, operator
+from shohin.formats.openvino.operators.operands import (
+    only_integer,
+)
+from shohin.formats.openvino.registry import Scope, operator
 from shohin.graph import ops
 from shohin.graph.core import Value, normal_axis, replaced, require
 from shohin.graph.dtypes import INT64

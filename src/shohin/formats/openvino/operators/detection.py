@@ -10,16 +10,15 @@ from typing import Literal
 import numpy as np
 
 from shohin.errors import UnsupportedError
-from shohin.formats.openvino.operators.reductions import IndexType, as_indices
-from shohin.formats.openvino.registry import (
-    Floats,
-    Integers,
+from shohin.formats.openvino.operators.operands import (
+    IndexType,
+    as_indices,
     integers,
     only_integer,
     only_number,
-    operator,
     same_lengths,
 )
+from shohin.formats.openvino.registry import Floats, Integers, operator
 from shohin.graph import ops
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, INT64, is_float

@@ -7,9 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from shohin.formats.openvino.operators.reductions import IndexType, as_indices
+from shohin.formats.openvino.operators.operands import (
+    IndexType,
+    as_indices,
+    only_integer,
+)
 from shohin.formats.openvino.operators.shapes import slices
-from shohin.formats.openvino.registry import only_integer, operator
+from shohin.formats.openvino.registry import operator
 from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import INT32, INT64, extremes, is_float, is_integer

@@ -8,7 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from shohin.formats.openvino.registry import Integers, integers, operator, same_lengths
+from shohin.formats.openvino.operators.operands import (
+    integers,
+    same_lengths,
+)
+from shohin.formats.openvino.registry import Integers, operator
 from shohin.graph import ops, resize, sampling
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import BOOL, FLOAT32

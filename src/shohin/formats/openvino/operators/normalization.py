@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
-from shohin.formats.openvino.registry import integers, operator
+from shohin.formats.openvino.operators.operands import (
+    integers,
+)
+from shohin.formats.openvino.registry import operator
 from shohin.graph import normalization, ops
 from shohin.graph.core import Value, require
 

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from shohin.formats.openvino.elements import element_type
-from shohin.formats.openvino.registry import integers, only_integer, operator
+from shohin.formats.openvino.operators.operands import (
+    IndexType,
+    as_indices,
+    integers,
+    only_integer,
+)
+from shohin.formats.openvino.registry import operator
 from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import FLOAT32, is_float
-
-IndexType = Literal["i64", "i32"]
-
-
-def as_indices(positions: Value, type: IndexType) -> Value:
-    return ops.cast(positions, element_type(type).dtype)
 
 
 def _length(x: Value, axes: list[int], keep: bool) -> Value:

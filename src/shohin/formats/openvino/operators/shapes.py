@@ -9,15 +9,15 @@ import numpy as np
 
 from shohin.formats.openvino.document import MAXIMUM_RANK
 from shohin.formats.openvino.elements import ElementType
-from shohin.formats.openvino.operators.reductions import IndexType, as_indices
-from shohin.formats.openvino.registry import (
-    Integers,
+from shohin.formats.openvino.operators.operands import (
+    IndexType,
+    as_indices,
     integers,
     only_integer,
     only_number,
-    operator,
     same_lengths,
 )
+from shohin.formats.openvino.registry import Integers, operator
 from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, broadcast_shape, normal_axis, replaced, require
 from shohin.graph.dtypes import BOOL, INT64, is_float

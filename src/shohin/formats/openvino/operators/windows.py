@@ -8,8 +8,13 @@ from typing import Literal
 
 import numpy as np
 
-from shohin.formats.openvino.operators.reductions import IndexType, as_indices
-from shohin.formats.openvino.registry import Integers, integers, operator, same_lengths
+from shohin.formats.openvino.operators.operands import (
+    IndexType,
+    as_indices,
+    integers,
+    same_lengths,
+)
+from shohin.formats.openvino.registry import Integers, operator
 from shohin.graph import ops, resize
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import is_float

@@ -1,0 +1,78 @@
+"""From layers to graph values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shohin.errors import ModelError, UnsupportedError
+from shohin.formats.openvino import registry
+from shohin.formats.openvino.document import Layer, Network, Port
+from shohin.formats.source import lowering
+from shohin.graph import ops
+from shohin.graph.core import Value, require
+
+Binding = tuple[registry.Operator, dict[str, Any]]
+
+
+def bind(network: Network) -> dict[Layer, Binding]:
+    """Each layer's operator and attributes. Everything unsupported is reported together."""
+    bound: dict[Layer, Binding] = {}
+    unknown: set[str] = set()
+    refusals: dict[str, str] = {}
+    for layer in network.walk():
+        if layer.kind in ("const", "parameter"):
+            require(not layer.inputs, f"{layer} cannot have inputs")
+            require(len(layer.outputs) == 1, f"{layer} must have one output")
+        elif (operator := registry.find(layer)) is None:
+            unknown.add(f"{layer.type} ({layer.version})")
+        else:
+            try:
+                bound[layer] = operator, operator.arguments(layer)
+            except UnsupportedError as error:
+                refusals.setdefault(f"{layer.type}: {error}", f"{layer}: {error}")
+            except ModelError as error:
+                raise ModelError(f"{layer}: {error}") from None
+    listed = [f"unsupported operators: {', '.join(sorted(unknown))}"] if unknown else []
+    if listed or refusals:
+        raise UnsupportedError("; ".join([*listed, *refusals.values()]))
+    return bound
+
+
+@dataclass
+class Lowering:
+    """One pass over a model. `updates` gathers the values that its variables are assigned."""
+
+    bound: Mapping[Layer, Binding]
+    constant: Callable[[Layer], Value]
+    tensors: Mapping[str, Value]
+    updates: dict[str, Value] = field(default_factory=dict)
+
+    def run(self, network: Network, arguments: Mapping[Layer, Value]) -> dict[Layer, Value]:
+        """The values of the Results, given those of the Parameters."""
+        values: dict[Port, Value] = {}
+        for layer in network.layers:
+            with lowering(str(layer)):
+                if layer.kind == "const":
+                    made: Sequence[Value] = [self.constant(layer)]
+                elif layer.kind == "parameter":
+                    require(layer in arguments, "the port map gives it no value")
+                    made = [ops.widen(arguments[layer])]
+                else:
+                    made = self._apply(layer, [values[port] for port in layer.inputs])
+            values.update((Port(layer, position), each) for position, each in enumerate(made))
+        return {layer: values[Port(layer, 0)] for layer in network.of_kind("result")}
+
+    def _apply(self, layer: Layer, operands: Sequence[Value]) -> Sequence[Value]:
+        operator, attributes = self.bound[layer]
+        if "scope" in operator.keywords:
+            scope = registry.Scope(layer, self.run, self.tensors, self.updates)
+            attributes = {**attributes, "scope": scope}
+        made = operator.function(*operands, **attributes)
+        made = [made] if isinstance(made, Value) else made
+        require(
+            len(made) >= len(layer.outputs),
+            f"expected {len(made)} outputs, found {len(layer.outputs)}",
+        )
+        return made
