@@ -9,7 +9,7 @@ from pathlib import Path
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.files import map_file
 from shohin.formats.nntrainer import recognises
-from shohin.formats.nntrainer.document import Section, parse
+from shohin.formats.nntrainer.document import RESERVED, Section, parse
 from shohin.formats.nntrainer.registry import Layer, dimensions
 from shohin.formats.source import ModelFile, Source, lowering
 from shohin.graph import ops
@@ -18,10 +18,6 @@ from shohin.graph.dtypes import FLOAT32
 from shohin.rewrites.batching import batched
 from shohin.specs import Shape
 
-RESERVED = (
-    *("model", "optimizer", "learningratescheduler"),
-    *("train_set", "valid_set", "test_set", "dataset"),
-)
 DEEPEST = 32
 
 

@@ -13,6 +13,11 @@ from shohin.errors import ModelError
 from shohin.formats.nntrainer import decoded
 from shohin.specs import Shape
 
+# The sections that are not layers.
+RESERVED = (
+    *("model", "optimizer", "learningratescheduler"),
+    *("train_set", "valid_set", "test_set", "dataset"),
+)
 LARGEST_FILE = 2**24
 LARGEST_NUMBER = 2**31 - 1
 _HEADING = re.compile(r"\[([^\]]*)\]\s*([#;].*)?")
