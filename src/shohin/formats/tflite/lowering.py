@@ -15,6 +15,7 @@ from shohin.formats.tflite.model import ABSENT, Model, Operator, Subgraph, Tenso
 from shohin.formats.tflite.registry import OPERATORS, Definition, Kind, Layer, raw, real
 from shohin.formats.tflite.state import state_names
 from shohin.formats.tflite.storage import decode, integer_range
+from shohin.formats.tflite.tensor_lists import with_row_updates
 from shohin.graph import ops
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float
@@ -72,11 +73,10 @@ class Frame:
             if tensor.name in run.stand_ins
             or (tensor.is_quantized and index in self.values and is_float(self.values[index].dtype))
         }
-        last_layer = max(
-            (n for n, each in enumerate(subgraph.operators) if OPERATORS[each.kind].product),
-            default=0,
-        )
-        for position, operator in enumerate(subgraph.operators):
+        operators = with_row_updates(subgraph)
+        layers = [n for n, each in enumerate(operators) if OPERATORS[each.kind].product]
+        last_layer = max(layers, default=0)
+        for position, operator in enumerate(operators):
             with lowering(describe(subgraph, operator)):
                 try:
                     self._lower(operator, is_hidden=position < last_layer)

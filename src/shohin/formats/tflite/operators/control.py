@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from shohin.errors import UnsupportedError
+from shohin.formats.tflite.counting import while_loop
 from shohin.formats.tflite.registry import Kind, Layer, operator, raw
 from shohin.formats.tflite.state import resource_name
 from shohin.graph import ops
@@ -76,7 +77,7 @@ def loop(
 
     condition, *carried = test(*(layer.run.state[name] for name in names), *inputs)
     try:
-        return _commit(layer, names, ops.while_loop(turn, condition, carried))
+        return _commit(layer, names, while_loop(turn, condition, carried))
     except UnsupportedError as obstacle:
         # Shapes change from turn to turn, so the turns are laid out one after another.
         for _ in range(MOST_UNROLLED_TURNS + 1):
