@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from shohin.errors import InputError
+from shohin.errors import InputError, UnsupportedError
 from shohin.graph import ops
 from shohin.graph.contraction import Conv, Matmul
 from shohin.graph.core import ancestors
@@ -235,3 +235,25 @@ def test_a_trained_constant_shares_its_scale_with_what_it_is_joined_to():
     trained = {"token": normal(1, 6) / 2}
     exported = written(calibrated(read(build(graph)), trained, x.fed))
     assert_close(LiteRT(exported)(x.fed)[0][:1], trained["token"], 0.05)
+
+
+@pytest.mark.parametrize("kind", ["PACK", "CONCATENATION"])
+def test_another_number_of_classes_with_a_shape_that_is_joined_at_run_time(kind):
+    """As Keras flattens, or applies Dense to a sequence, when the batch is free."""
+    graph, x = Subgraph(), fed(normal(1, 4), fields={"shapeSignature": [-1, 4]})
+    dense = [x, constant(normal(5, 4), name="w")]
+    scores = graph.add("FULLY_CONNECTED", dense, options("FullyConnected"))
+    shape = graph.add("SHAPE", [scores], options("Shape", outType=2), np.int32)
+    batch = graph.add("GATHER", [shape, 0 if kind == "PACK" else [0]], options("Gather"))
+    parts = [batch, 1, 5] if kind == "PACK" else [batch, [1, 5]]
+    chosen = options("Pack", valuesCount=3) if kind == "PACK" else options("Concatenation")
+    graph.add("RESHAPE", [scores, graph.add(kind, parts, chosen)])
+    weights, batch = normal(3, 4), normal(2, 4)
+    exported = written(read(build(graph)).with_tensors({"w": weights}))
+    assert_close(LiteRT(exported)(batch)[0], (batch @ weights.T)[:, None])
+
+
+def test_a_classifier_whose_bias_is_shared_cannot_change_its_size():
+    source = read(two_layers(np.int8, 0.15, 0)[0])
+    with pytest.raises(UnsupportedError, match="2 layers share 'bias'"):
+        source.with_tensors({"second": normal(3, 8), "bias": normal(3)})

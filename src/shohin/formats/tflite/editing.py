@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +13,11 @@ from shohin.formats.tflite.calibration import bound_scales, settle_biases, with_
 from shohin.formats.tflite.draft import Draft
 from shohin.formats.tflite.lowering import Frame, Lowering
 from shohin.formats.tflite.model import Model, Subgraph
-from shohin.formats.tflite.parameters import Parameters
+from shohin.formats.tflite.parameters import Parameters, parameter_uses
 from shohin.formats.tflite.state import zero_state
 from shohin.formats.tflite.storage import decode, real_contents, with_contents
 from shohin.graph import ops
-from shohin.graph.core import replaced
+from shohin.graph.core import ShapeError, replaced
 from shohin.graph.dtypes import FLOAT32
 from shohin.graph.staging import ValueNeeded
 from shohin.specs import Array, Shape
@@ -35,6 +36,7 @@ def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
     for name, (old, new) in resized.items():
         if len(old) != len(new) or parameters[name] not in model.main.tensors:
             raise InputError(f"{name!r} has the shape {list(old)}, which cannot become {list(new)}")
+    _require_unshared(model.main, resized.keys())
     for number in model.reachable():
         subgraph = model.subgraphs[number]
         draft, bound = Draft(subgraph), bound_scales(subgraph)
@@ -46,6 +48,17 @@ def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
         settle_biases(draft)
         model = model.with_subgraph(number, draft.finished())
     return _follow_shapes(model, resized) if resized else model
+
+
+def _require_unshared(main: Subgraph, resized: Set[str]) -> None:
+    """The converter merges equal constants, such as the biases of zeros that CONV_2D must have."""
+    if not resized:
+        return
+    users = Counter(tensor.name for tensor in parameter_uses(main, main.operators))
+    if shared := [name for name in resized if users[name] > 1]:
+        raise UnsupportedError(
+            f"cannot change the number of classes: {users[shared[0]]} layers share {shared[0]!r}"
+        )
 
 
 def _follow_shapes(model: Model, resized: Mapping[str, tuple[Shape, Shape]]) -> Model:
@@ -64,8 +77,8 @@ def _follow_shapes(model: Model, resized: Mapping[str, tuple[Shape, Shape]]) -> 
     inputs = [ops.argument(main.tensors[n].shape, main.tensors[n].dtype) for n in main.inputs]
     try:
         frame = Frame(Lowering(model, stand_ins, state), main, inputs)
-    except ValueNeeded as needed:
-        raise UnsupportedError(f"cannot change the number of classes: {needed}") from None
+    except (ValueNeeded, ShapeError) as error:
+        raise UnsupportedError(f"cannot change the number of classes: {error}") from None
     draft = Draft(main)
     for index in main.downstream(changed) - set(changed):
         tensor, shape = main.tensors[index], frame.value(index).shape
@@ -84,14 +97,32 @@ def _with_new_extent(shape: Shape, extents: Mapping[int, int]) -> Shape:
 
 def _with_new_reshapes(main: Subgraph, changed: list[int], extents: Mapping[int, int]) -> Subgraph:
     draft, affected = Draft(main), main.downstream(changed)
+    # With a free batch, a shape is joined at run time from the batch and constants.
+    joined = {
+        index: [(position, slot) for slot in range(len(operator.inputs))]
+        for position, operator in enumerate(main.operators)
+        if operator.kind in ("PACK", "CONCATENATION")
+        for index in operator.outputs
+    }
     for position, operator in enumerate(main.operators):
         if operator.kind != "RESHAPE" or operator.inputs[0] not in affected:
             continue
         if stated := operator.options.get("new_shape"):
             options = {**operator.options, "new_shape": _with_new_extent(stated, extents)}
             draft.operators[position] = replace(operator, options=options)
-        for tensor in (main.tensors[index] for index in operator.inputs[1:]):
-            if tensor.stored is not None and len(tensor.shape) == 1:
-                shape = _with_new_extent(tuple(decode(tensor).tolist()), extents)
-                draft.replace_input(position, 1, with_contents(tensor, np.array(shape)))
+        for shape in operator.inputs[1:]:
+            _change_last_extent(draft, joined.get(shape, [(position, 1)]), extents)
     return draft.finished()
+
+
+def _change_last_extent(
+    draft: Draft, parts: Sequence[tuple[int, int]], extents: Mapping[int, int]
+) -> None:
+    """`parts` are the inputs that make up a shape: an operator's position, and a slot."""
+    for position, slot in reversed(parts):
+        tensor = draft.original.tensors[draft.original.operators[position].inputs[slot]]
+        old = () if tensor.stored is None else tuple(decode(tensor).reshape(-1).tolist())
+        if (new := _with_new_extent(old, extents)) != old:
+            contents = np.reshape(new, tensor.shape)
+            draft.replace_input(position, slot, with_contents(tensor, contents))
+            return

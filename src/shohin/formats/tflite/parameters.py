@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from shohin.formats.tflite.model import ABSENT, Model, Operator, Subgraph, Tensor
-from shohin.formats.tflite.registry import OPERATORS
+from shohin.formats.tflite.registry import OPERATORS, Definition
 from shohin.formats.tflite.storage import real_contents
 from shohin.graph.dtypes import is_float
 from shohin.specs import Array
@@ -14,32 +14,29 @@ from shohin.specs import Array
 UNPACKING = {"DEQUANTIZE", "QUANTIZE", "DENSIFY", "CAST", "RESHAPE", "TRANSPOSE"}
 
 
-def parameters_of(subgraph: Subgraph, operators: Sequence[Operator]) -> list[Tensor]:
-    """The parameters of some of a subgraph's operators, in order of use."""
+def parameter_uses(subgraph: Subgraph, operators: Sequence[Operator]) -> Iterator[Tensor]:
+    """The parameters of some of a subgraph's operators, in order and once for each use."""
     written = {*subgraph.inputs, *(index for each in subgraph.operators for index in each.outputs)}
     sources: dict[int, int] = {}
     for operator in subgraph.operators:
         if operator.kind in UNPACKING and operator.outputs:
             sources[operator.outputs[0]] = sources.get(operator.inputs[0], operator.inputs[0])
-    found: dict[int, Tensor] = {}
     for operator in operators:
-        definition = OPERATORS[operator.kind]
         for position, used in enumerate(operator.inputs):
             index = sources.get(used, used)
             if used == ABSENT or index in written or subgraph.tensors[index].stored is None:
                 continue
             tensor, operand = subgraph.tensors[index], subgraph.tensors[used]
-            if position in definition.weights:
-                is_real = [
-                    is_float(each.dtype) or bool(each.quantization) for each in (tensor, operand)
-                ]
-            elif position in definition.operands and tensor.size > 1:
-                is_real = [is_float(each.dtype) or each.is_quantized for each in (tensor, operand)]
-            else:
-                continue
-            if all(is_real):
-                found[index] = tensor
-    return list(found.values())
+            if _is_weight(OPERATORS[operator.kind], position, tensor, operand):
+                yield tensor
+
+
+def _is_weight(definition: Definition, position: int, stored: Tensor, unpacked: Tensor) -> bool:
+    both = (stored, unpacked)
+    if position in definition.weights:
+        return all(is_float(each.dtype) or each.quantization is not None for each in both)
+    is_real = all(is_float(each.dtype) or each.is_quantized for each in both)
+    return position in definition.operands and stored.size > 1 and is_real
 
 
 class Parameters(Mapping[str, Array]):
@@ -50,7 +47,7 @@ class Parameters(Mapping[str, Array]):
         self.tensors = {
             tensor.name: tensor
             for subgraph in subgraphs
-            for tensor in parameters_of(subgraph, subgraph.operators)
+            for tensor in parameter_uses(subgraph, subgraph.operators)
         }
 
     def __getitem__(self, name: str) -> Array:

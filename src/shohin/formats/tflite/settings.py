@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 
 from shohin.formats.tflite.model import Model
-from shohin.formats.tflite.parameters import parameters_of
+from shohin.formats.tflite.parameters import parameter_uses
 from shohin.formats.tflite.schema import decoding, scalar, slot_position
 from shohin.graph.core import require
 from shohin.specs import TrainingSettings
@@ -64,5 +64,5 @@ def training_settings(model: Model) -> TrainingSettings | None:
         sum_over_batch=reduction == 1,
         batch_size=batch_size or None,
         epochs=epochs or None,
-        trained=tuple(each.name for each in parameters_of(model.main, operators)),
+        trained=tuple({each.name: None for each in parameter_uses(model.main, operators)}),
     )
