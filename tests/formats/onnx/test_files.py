@@ -57,6 +57,7 @@ def test_recognises_models_and_nothing_else():
     contents = network().SerializeToString()
     assert recognises(memoryview(contents))
     assert recognises(memoryview(contents[:500]))
+    assert recognises(memoryview(contents[:500].ljust(len(contents), b"\0")))
     for other in [b"", b"<html>", b"version https://git-lfs", b"\x08\0\0\0TFL3", b"PK\3\4"]:
         assert not recognises(memoryview(other))
 

@@ -71,7 +71,9 @@ class Document:
             reason = error if isinstance(error, ModelError) else "it is damaged"
             raise ModelError(f"{file.name} is not a valid ONNX model: {reason}") from None
         if not document.proto.HasField("graph"):
-            raise ModelError(f"{file.name} is not a valid ONNX model: it is cut short, or no graph")
+            raise ModelError(
+                f"{file.name} is not a valid ONNX model: it is cut short or has no graph"
+            )
         for tensor in document._tensors():
             if tensor.data_location == TensorProto.EXTERNAL:
                 document._hold(tensor, document._external(tensor))
@@ -183,8 +185,10 @@ class Document:
             start = int(entries.get("offset", 0))
             length = int(entries.get("length", -(-int(np.prod(tensor.dims)) * bits // 8)))
         except ValueError:
-            raise ModelError(f"tensor {tensor.name!r} has a malformed offset or length") from None
-        if min(start, length) < 0 or start + length > len(contents):
+            start = length = -1
+        if min(start, length) < 0:
+            raise ModelError(f"tensor {tensor.name!r} has a malformed offset or length")
+        if start + length > len(contents):
             raise ModelError(
                 f"{path} is cut short: tensor {tensor.name!r} needs bytes {start} to "
                 f"{start + length}, but it has {len(contents)}"

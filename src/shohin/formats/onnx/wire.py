@@ -45,6 +45,8 @@ def fields(message: memoryview) -> Iterator[Field]:
     while position < len(message):
         tag, start = _varint(message, position)
         kind = tag & 7
+        if tag == 0:  # A download that reserves its space first, and is then stopped, ends so.
+            raise ModelError("it is cut short or damaged: there are zeros where a field should be")
         if kind == VARINT:
             _, stop = _varint(message, start)
         elif kind == DELIMITED:
