@@ -104,6 +104,43 @@ def test_merged_initializers_are_one_parameter_but_never_a_statistic():
     assert_close(reference(exported, [x])[0], x * 9)
 
 
+@pytest.mark.parametrize("low", [-100, -np.inf])
+def test_an_attention_mask_is_no_parameter(low):
+    text = """g (float[3,3] x) => (float[3,3] y) {
+        scores = MatMul(x, x)
+        masked = Add(scores, mask)
+        y = Add(masked, bias)
+    }"""
+    mask = np.triu(np.full((3, 3), low, np.float32), 1)
+    model = parse(text, mask=mask, bias=np.zeros((3, 3), np.float32))
+    assert list(source_of(model).parameters) == ["bias"]
+
+
+def test_pytorch_s_buffers_and_folded_constants_are_no_parameters():
+    """The records are as torch.onnx.export writes them. It needs onnxscript, so is not run here."""
+    kind = "pkg.torch.export.graph_signature.InputSpec.kind"
+    folded = "pkg.onnxscript.optimizer.folded_from"
+    records = {
+        "gain": (kind, "PARAMETER"),
+        "frequencies": (kind, "BUFFER"),
+        "val_1": (folded, "['arange', 'frequencies', 'val_0']"),
+        "val_2": (folded, "['conv.weight', 'val_0']"),
+        "val_3": (folded, "['conv.weight_bias']"),
+    }
+    text = f"g (float[2] x) => (float[2] y) {{ y = Sum(x, {', '.join(records)}) }}"
+    model = parse(text, **{name: floats(2) for name in records})
+    for name, (key, value) in records.items():
+        model.graph.value_info.add(name=name).metadata_props.add(key=key, value=value)
+    assert list(source_of(model).parameters) == list(records)
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature",
+        value="# inputs\np_gain: PARAMETER target='gain'\n"
+        "p_conv_weight: PARAMETER target='conv.weight'\n"
+        "b_frequencies: BUFFER target='frequencies' persistent=False\nx: USER_INPUT\n",
+    )
+    assert list(source_of(model).parameters) == ["gain", "val_2", "val_3"]
+
+
 def test_initializers_listed_as_inputs_are_defaults():
     text = "g (float[2] x, float[2] k) => (float[2] y) { y = Mul(x, k) }"
     source = source_of(parse(text, k=floats(2)))

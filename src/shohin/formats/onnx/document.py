@@ -31,14 +31,19 @@ _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint6
 _TICKET = os.urandom(12)  # Unguessable, so that no file can hold one. It is never written out.
 
 
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+def text(value: str | bytes) -> str:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
+
+
+def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
     for node in graph.node:
-        for inner in subgraphs(node):
+        for inner in _subgraphs(node):
             yield from all_graphs(inner)
 
 

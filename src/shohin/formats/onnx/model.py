@@ -9,10 +9,10 @@ from pathlib import Path
 from onnx import ValueInfoProto
 
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
-from shohin.formats.onnx import editing, parameters
-from shohin.formats.onnx.document import Document
+from shohin.formats.onnx import editing, parameters, pytorch
+from shohin.formats.onnx.document import Document, text
 from shohin.formats.onnx.lowering import Pass, lower_body, tensors_only
-from shohin.formats.onnx.parsing import Parser, default_opset, text
+from shohin.formats.onnx.parsing import Parser, default_opset
 from shohin.formats.onnx.tensors import element_type
 from shohin.formats.source import Lowered, Opener, Source
 from shohin.graph import ops
@@ -66,7 +66,8 @@ class OnnxModel(Source):
         found = self._output_types() if untyped else {}
         self.outputs = [_spec(each, "output", found.get(each.name)) for each in proto.graph.output]
         self.defaults = {name: body.stored[name].array for name in listed if name in body.stored}
-        self.parameters, self.statistics = parameters.classify(body)
+        constants = pytorch.constants_of(proto.graph)
+        self.parameters, self.statistics = parameters.classify(body, constants)
         self.metadata = {text(each.key): text(each.value) for each in proto.metadata_props}
         self.companions = list(document.companions)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
+
+import numpy as np
 
 from shohin.formats.onnx.syntax import Body, Node, Stored
 from shohin.graph.dtypes import is_float
@@ -65,6 +67,8 @@ _REARRANGING = {
 }
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _INTEGER_LAYERS = {"ConvInteger", "MatMulInteger"}
+_INTEGER_SOURCES = {*_INTEGER_LAYERS, "DynamicQuantizeLinear"}
+_WEAKEST_MASK = -100  # Swin's. Other models add -10,000, the lowest float or minus infinity.
 
 
 def role_of(operator: str, position: int) -> Role:
@@ -77,13 +81,23 @@ def role_of(operator: str, position: int) -> Role:
     return Role.WEIGHT if position in _WEIGHTS.get(operator, ()) else Role.OPERAND
 
 
-def _role_in(node: Node, position: int, makers: Mapping[str, str]) -> Role:
+def _is_mask(array: Array) -> bool:
+    """Whether it holds only zeros and one very low number, which a softmax turns into zero."""
+    if array.ndim < 2 or not _is_real(array):
+        return False
+    if array.flat[0] != 0 and array.flat[0] > _WEAKEST_MASK:  # Spares reading a weight's pages.
+        return False
+    lowest = array.min()
+    return bool(lowest <= _WEAKEST_MASK and np.all((array == 0) | (array == lowest)))
+
+
+def _role_in(node: Node, position: int, stored: Stored, makers: Mapping[str, str]) -> Role:
     beside = {makers.get(name) for name in node.inputs}
+    if node.operator == "Add" and _is_mask(stored.array):
+        return Role.SETTING
     if node.operator == "Add" and not beside.isdisjoint(_LAYERS):
         return Role.WEIGHT
-    if node.operator == "Mul" and not beside.isdisjoint(
-        {*_INTEGER_LAYERS, "DynamicQuantizeLinear"}
-    ):
+    if node.operator == "Mul" and not beside.isdisjoint(_INTEGER_SOURCES):
         return Role.SETTING  # The scale of quantised weights.
     return role_of(node.operator, position)
 
@@ -110,13 +124,13 @@ def _collect(body: Body, outer: Mapping[str, list[Stored]], roles: dict[Stored, 
                 sources.update(dict.fromkeys(filter(None, node.outputs), sources[name]))
                 continue
             for stored in sources.get(name, ()):
-                roles.setdefault(stored, set()).add(_role_in(node, position, makers))
+                roles.setdefault(stored, set()).add(_role_in(node, position, stored, makers))
         for inner in node.bodies:
             _collect(inner, {key: sources[key] for key in inner.captured if key in sources}, roles)
 
 
-def classify(body: Body) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The parameters and the statistics, in order of use."""
+def classify(body: Body, constants: Collection[str]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The parameters and the statistics, in order of use. `constants` are never parameters."""
     roles: dict[Stored, set[Role]] = {}
     _collect(body, {}, roles)
     floats = [each for each in roles if each.proto is not None and _is_real(each.array)]
@@ -124,7 +138,7 @@ def classify(body: Body) -> tuple[dict[str, Array], dict[str, Array]]:
 
     def is_parameter(stored: Stored) -> bool:
         found = roles[stored] - {Role.UNREAD}
-        if Role.STATISTIC in found:
+        if Role.STATISTIC in found or stored.name in constants:
             return False
         if Role.WEIGHT in found:
             return stored.is_initializer or (not has_initializers and stored.array.ndim > 0)

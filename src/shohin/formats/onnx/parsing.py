@@ -14,7 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 import shohin.formats.onnx.operators  # noqa: F401  (Importing it fills the registry.)
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.onnx import ordering, registry, schemas
-from shohin.formats.onnx.document import Document
+from shohin.formats.onnx.document import Document, text
 from shohin.formats.onnx.lowering import Context, Item
 from shohin.formats.onnx.syntax import Body, Node, Stored
 from shohin.graph import ops
@@ -36,11 +36,6 @@ class _Scope:
 
 def default_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
     return next((each.version for each in imports if each.domain in ("", "ai.onnx")), None)
-
-
-def text(value: str | bytes) -> str:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
-    return value if isinstance(value, str) else value.decode(errors="replace")
 
 
 def _names(values: Iterable[str]) -> tuple[str, ...]:
