@@ -39,6 +39,7 @@ def single(operator, *operands, opset=21, outputs=1, **attributes):
 
     An array is an input, a list or a NumPy scalar is an initializer, and None is left out.
     """
+    domain, _, operator = operator.rpartition(".")
     names, inputs, initializers = [], {}, []
     for position, operand in enumerate(operands):
         names.append("" if operand is None else f"x{position}")
@@ -51,7 +52,11 @@ def single(operator, *operands, opset=21, outputs=1, **attributes):
             initializers.append(numpy_helper.from_array(array, names[-1]))
     results = [f"y{position}" for position in range(outputs)]
     graph = helper.make_graph(
-        [helper.make_node(operator, names, results, name="only", **attributes)],
+        [
+            helper.make_node(
+                operator, names, results, name="only", domain=domain or None, **attributes
+            )
+        ],
         operator,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -61,6 +66,8 @@ def single(operator, *operands, opset=21, outputs=1, **attributes):
         initializers,
     )
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    if domain:
+        model.opset_import.add(domain=domain, version=1)
     model = onnx.shape_inference.infer_shapes(model)
     for output in model.graph.output:
         output.type.tensor_type.ClearField("shape")

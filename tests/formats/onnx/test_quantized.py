@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
+import shohin
 from tests.formats.onnx.building import (
     assert_agrees,
     floats,
@@ -12,6 +13,7 @@ from tests.formats.onnx.building import (
     parse,
     reference,
     run,
+    serialised,
     single,
     source_of,
 )
@@ -78,7 +80,55 @@ def test_quantised_network(tmp_path, form):
 def test_weights_packed_in_four_bits(zeros):
     packed = integers(0, 256, 5, 3, 8, dtype=np.uint8)
     attributes = {"K": 40, "N": 5, "block_size": 16, "bits": 4}
-    model, inputs = single("MatMulNBits", floats(2, 40), packed, floats(15), zeros, **attributes)
-    model.graph.node[0].domain = "com.microsoft"
-    model.opset_import.add(domain="com.microsoft", version=1)
+    operands = floats(2, 40), packed, floats(15), zeros
+    assert_agrees(*single("com.microsoft.MatMulNBits", *operands, **attributes))
+
+
+@pytest.mark.parametrize("columns", [(), (5,)], ids=["per-tensor", "per-column"])
+def test_products_that_give_floats(columns):
+    weights = integers(0, 256, 9, 5, dtype=np.uint8)
+    scale, zero = np.array(floats(*columns)), integers(0, 256, *columns, dtype=np.uint8)
+    operands = floats(2, 3, 9), weights, scale, zero, floats(5)
+    assert_agrees(*single("com.microsoft.DynamicQuantizeMatMul", *operands))
+    steps = integers(0, 256, 3, 9, dtype=np.uint8)
+    operands = steps, weights, np.float32(0.1), scale, np.uint8(7), zero, floats(5)
+    model, inputs = single("com.microsoft.MatMulIntegerToFloat", *operands)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     assert_agrees(model, inputs)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantised_lstm(tmp_path, per_channel):
+    model = parse(
+        """g (float[5,2,4] x) => (float[5,2,2,3] y) {
+            y = LSTM <hidden_size = 3, direction = "bidirectional"> (x, weights, recurrence, bias)
+        }""",
+        weights=floats(2, 12, 4) / 2,
+        recurrence=floats(2, 12, 3) / 2,
+        bias=floats(2, 24) / 2,
+    )
+    del model.opset_import[1:]
+    path, x = tmp_path / "quantised.onnx", floats(5, 2, 4)
+    quantization.quantize_dynamic(model, path, per_channel=per_channel, reduce_range=True)
+    source = source_of(path.read_bytes())
+    assert list(source.operators) == ["com.microsoft.DynamicQuantizeLSTM"]
+    assert list(source.parameters) == ["bias"]
+    found, expected = run(path.read_bytes(), [x]), reference(path.read_bytes(), [x])
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+
+def test_no_gradient_leaks_through_a_dynamic_scale():
+    model = parse(
+        """g (float[2,3] x) => (float[2,3] y) {
+            scaled = Mul(x, gain)
+            steps, scale, zero = DynamicQuantizeLinear(scaled)
+            rounded = DequantizeLinear(steps, scale, zero)
+            y = Add(rounded, bias)
+        }""",
+        gain=floats(3),
+        bias=floats(3),
+    )
+    with shohin.Trainer(serialised(model), loss="mse", batch_size=2, threads=1) as trainer:
+        gradients = trainer.gradients(floats(2, 3), floats(2, 3))
+    assert gradients["bias"].all()
+    assert not gradients["gain"].any()

@@ -14,13 +14,8 @@ GENERATED = re.compile(r"(?<=<!-- operators -->\n).*(?=<!-- end -->)", re.DOTALL
 def attributes(name):
     if name in registry.EXPANDED:
         return "all, by the standard's function body"
-    found = {
-        parameter.name
-        for version in registry.OPERATORS[name]
-        for parameter in version.parameters.values()
-        if parameter.kind == parameter.KEYWORD_ONLY
-    }
-    return ", ".join(sorted(found - {"context"}))
+    found = {each for version in registry.OPERATORS[name] for each in version.attributes}
+    return ", ".join(sorted(found))
 
 
 def table():

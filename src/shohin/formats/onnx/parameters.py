@@ -40,6 +40,16 @@ _WEIGHTS: dict[str, range | tuple[int, ...]] = {
     "PRelu": (1,),
     "RMSNormalization": (1,),
     "RNN": (1, 2, 3),
+    "SimplifiedLayerNormalization": (1,),
+    "com.microsoft.Attention": (1, 2),
+    "com.microsoft.BiasGelu": (1,),
+    "com.microsoft.EmbedLayerNormalization": (2, 3, 4, 5, 6),
+    "com.microsoft.FastGelu": (1,),
+    "com.microsoft.FusedConv": (1, 2),
+    "com.microsoft.FusedGemm": (0, 1, 2),
+    "com.microsoft.FusedMatMul": (0, 1),
+    "com.microsoft.SkipLayerNormalization": (2, 3, 4),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (2, 3),
 }
 _SETTINGS: dict[str, range | tuple[int, ...]] = {
     "Attention": (3,),
@@ -55,11 +65,16 @@ _SETTINGS: dict[str, range | tuple[int, ...]] = {
     "SoftmaxCrossEntropyLoss": (2,),
     "Upsample": (1,),
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), _ALL),
-    "com.microsoft.MatMulNBits": (2, 3),
     **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "OneHot", "Range"), _ALL),
+    "com.microsoft.DynamicQuantizeLSTM": (8, 10),
+    "com.microsoft.DynamicQuantizeMatMul": (2,),
+    "com.microsoft.MatMulIntegerToFloat": (2, 3),
+    "com.microsoft.MatMulNBits": (2, 3),
+    "com.microsoft.QuantizeLinear": (1, 2),
 }
 _UNREADING = {"CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
-_QUANTISED = ("DequantizeLinear", "QLinear", "com.microsoft.Q", "com.microsoft.Dequantize")
+# How the names start, less their domain, of operators whose float inputs are all scales.
+_QUANTISED = ("DequantizeLinear", "QGemm", "QLinear")
 # These hand their first input on, rearranged, so its role is that of their result.
 _REARRANGING = {
     *("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
@@ -76,7 +91,8 @@ def role_of(operator: str, position: int) -> Role:
         return Role.UNREAD
     if operator == "BatchNormalization" and position > 2:
         return Role.STATISTIC
-    if operator.startswith(_QUANTISED) or position in _SETTINGS.get(operator, ()):
+    quantised = operator.removeprefix("com.microsoft.").startswith(_QUANTISED)
+    if quantised or position in _SETTINGS.get(operator, ()):
         return Role.SETTING
     return Role.WEIGHT if position in _WEIGHTS.get(operator, ()) else Role.OPERAND
 

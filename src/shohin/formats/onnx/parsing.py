@@ -173,8 +173,8 @@ class Parser:
             self._unknown[name] += 1
             return None
         attributes = self._attributes(proto, scope)
-        if "." in name:
-            schemas.check_extension(registry.OPERATORS[name][0], attributes)
+        if name in registry.EXTENSIONS:
+            schemas.check_extension(node, attributes)
         else:
             schema = schemas.checked_schema(node, attributes, scope.opset)
             if name in registry.EXPANDED:

@@ -26,8 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Operator:
     function: Callable[..., Any]
-    since: int
-    takes_containers: bool  # Whether an input may be a sequence or an empty optional.
+    since: int = 1
+    takes_containers: bool = False  # Whether an input may be a sequence or an empty optional.
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -36,6 +36,11 @@ class Operator:
     @cached_property
     def positional(self) -> list[inspect.Parameter]:
         return [each for each in self.parameters.values() if each.kind < each.KEYWORD_ONLY]
+
+    @cached_property
+    def attributes(self) -> list[str]:
+        keywords = (each for each in self.parameters.values() if each.kind == each.KEYWORD_ONLY)
+        return [each.name for each in keywords if each.name != "context"]
 
     def check_attribute(self, name: str, value: object) -> None:
         parameter = self.parameters.get(name)
@@ -65,14 +70,20 @@ OPERATORS: dict[str, list[Operator]] = {}
 # The operators that are built from the function bodies that the standard defines them by.
 EXPANDED: set[str] = set()
 
+# The operators that the standard does not have, and so has no schema for.
+EXTENSIONS: set[str] = set()
+
 
 def operator(
-    name: str, since: int = 1, takes_containers: bool = False
+    name: str, since: int = 1, takes_containers: bool = False, standard: bool = True
 ) -> Callable[[Function], Function]:
     """Register the meaning of an operator from opset `since` until its next registration.
 
     One that is not in the default domain is named with its own, as "com.microsoft.QGemm".
+    `standard=False` is for those that ONNX Runtime has added to the default domain.
     """
+    if "." in name or not standard:
+        EXTENSIONS.add(name)
 
     def register(function: Function) -> Function:
         versions = OPERATORS.setdefault(name, [])

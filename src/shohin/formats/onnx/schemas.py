@@ -16,10 +16,14 @@ from shohin.graph.core import TensorType
 
 _ANNOTATED_TYPES: dict[object, int] = {
     int: AttributeProto.INT,
+    int | None: AttributeProto.INT,
     float: AttributeProto.FLOAT,
+    float | None: AttributeProto.FLOAT,
     str: AttributeProto.STRING,
     list[int]: AttributeProto.INTS,
     list[int] | None: AttributeProto.INTS,
+    list[float] | None: AttributeProto.FLOATS,
+    list[str] | None: AttributeProto.STRINGS,
 }
 
 
@@ -114,11 +118,14 @@ def function_body(
     return FunctionProto.FromString(serialised), version
 
 
-def check_extension(operator: registry.Operator, attributes: Mapping[str, AttributeProto]) -> None:
-    """Other domains have no schemas, so the operator's annotations give the attributes' types."""
-    for name, attribute in attributes.items():
-        if parameter := operator.parameters.get(name):
-            kind = parameter.annotation
-            kind = type(parameter.default) if get_origin(kind) is Literal else kind
-            if attribute.type != _ANNOTATED_TYPES.get(kind):
-                raise ModelError(f"the attribute {name!r} is of the wrong type")
+def check_extension(node: Node, attributes: Mapping[str, AttributeProto]) -> None:
+    """Without a schema, the operator's signature says which attributes it needs, of what types."""
+    operator = registry.find(node.operator, node.opset)
+    for name in operator.attributes:
+        parameter = operator.parameters[name]
+        kind = parameter.annotation
+        kind = type(parameter.default) if get_origin(kind) is Literal else kind
+        if name not in attributes and parameter.default is parameter.empty:
+            raise ModelError(f"the attribute {name!r} is missing")
+        if name in attributes and attributes[name].type != _ANNOTATED_TYPES[kind]:
+            raise ModelError(f"the attribute {name!r} is of the wrong type")

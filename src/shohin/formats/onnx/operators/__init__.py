@@ -1,4 +1,4 @@
-"""The operators of ONNX's default domain, by family. `registry` says how one is written."""
+"""The operators, by family. `registry` says how one is written."""
 
 from shohin.formats.onnx import registry
 from shohin.formats.onnx.operators import (  # noqa: F401  (Importing them registers them.)
@@ -6,6 +6,8 @@ from shohin.formats.onnx.operators import (  # noqa: F401  (Importing them regis
     arithmetic,
     casts,
     control,
+    fused,
+    fused_attention,
     indexing,
     linear,
     microsoft,

@@ -8,11 +8,17 @@ from typing import Literal
 
 import numpy as np
 
+from shohin.errors import UnsupportedError
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import real, widened
-from shohin.formats.onnx.registry import operator
+from shohin.formats.onnx.registry import OPERATORS, Operator, operator
 from shohin.graph import ops
 from shohin.graph.core import Value, normal_axis, require
+
+_NAMED_BY_LAYERS = (
+    *("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid"),
+    *("Softplus", "Softsign", "Tanh", "ThresholdedRelu"),
+)
 
 operator("Relu")(ops.relu)
 operator("Sigmoid")(ops.sigmoid)
@@ -86,6 +92,25 @@ def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
 @widened
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.swish(x) if alpha == 1 else x * ops.sigmoid(x * alpha)
+
+
+def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return ops.tanh(x * beta) * alpha
+
+
+def named(name: str) -> Operator:
+    """The activation that a recurrent or fused layer names in an attribute, in any letter case."""
+    for known, function in (("Affine", _affine), ("ScaledTanh", _scaled_tanh)):
+        if known.lower() == name.lower():
+            return Operator(function)
+    for known in _NAMED_BY_LAYERS:
+        if known.lower() == name.lower():
+            return OPERATORS[known][0]
+    raise UnsupportedError(f"the activation {name!r} is not supported")
 
 
 def _hardmax(x: Value, axis: int) -> Value:

@@ -10,16 +10,18 @@ from typing import Literal
 
 import numpy as np
 
-from shohin.errors import UnsupportedError
-from shohin.formats.onnx.operators import windows
+from shohin.errors import ModelError, UnsupportedError
+from shohin.formats.onnx.operators import recurrent, windows
 from shohin.formats.onnx.operators.common import channels_first, channels_last
 from shohin.formats.onnx.operators.quantized import (
     dequantize,
+    dynamic_quantize,
     lone,
     matmul_integer,
     quantize,
     requantized,
 )
+from shohin.formats.onnx.operators.recurrent import Direction, Floats, Names
 from shohin.formats.onnx.operators.windows import AutoPad, Integers
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
@@ -142,6 +144,81 @@ def gemm(
     if y_scale is None or y_zero is None:
         return ops.cast(total, FLOAT32) * (lone(a_scale) * alpha * lone(b_scale))
     return requantized(total, lone(a_scale) * alpha, lone(b_scale), y_scale, y_zero)
+
+
+@operator("com.microsoft.MatMulIntegerToFloat")
+def matmul_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    scale = ops.widen(lone(a_scale)) * ops.widen(lone(b_scale))
+    y = ops.cast(matmul_integer(a, b, a_zero, b_zero), scale.dtype) * scale
+    return ops.cast(y if bias is None else y + ops.widen(bias), a_scale.dtype)
+
+
+@operator("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    steps, a_scale, a_zero = dynamic_quantize(a)
+    return matmul_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _gate_rows(columns: Value, scale: Value | None, zero: Value | None) -> Value:
+    """Quantised [directions, features, gates] as an LSTM's float [directions, gates, features]."""
+    if scale is None or zero is None:
+        raise ModelError("it needs the scales and zero points of its weights")
+    shape = (columns.shape[0], 1, -1)
+    steps = ops.cast(columns, FLOAT32) - ops.cast(ops.reshape(zero, shape), FLOAT32)
+    return ops.transpose(steps * ops.reshape(scale, shape), (0, 2, 1))
+
+
+@operator("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    hidden: Value | None = None,
+    memory: Value | None = None,
+    peepholes: Value | None = None,
+    weights_scale: Value | None = None,
+    weights_zero: Value | None = None,
+    recurrence_scale: Value | None = None,
+    recurrence_zero: Value | None = None,
+    *,
+    activation_alpha: Floats = None,
+    activation_beta: Floats = None,
+    activations: Names = None,
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> tuple[Value, ...]:
+    """The input and the state stay in float32, where ONNX Runtime rounds them to 8 bits."""
+    return recurrent.lstm(
+        x,
+        _gate_rows(weights, weights_scale, weights_zero),
+        _gate_rows(recurrence, recurrence_scale, recurrence_zero),
+        bias,
+        lengths,
+        hidden,
+        memory,
+        peepholes,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )
 
 
 def _unpacked(packed: Value, rows: int, bits: int) -> Value:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from shohin.errors import UnsupportedError
-from shohin.formats.onnx import registry
+from shohin.formats.onnx.operators.activations import named
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops, recurrent
 from shohin.graph.core import Value, require
@@ -17,25 +16,6 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 Floats = list[float] | None
 Names = list[str] | None
 
-# Each activation, with whether it takes an alpha and a beta from the layer's lists.
-_ACTIVATIONS = {
-    "Affine": (True, True),
-    "Elu": (True, False),
-    "HardSigmoid": (True, True),
-    "LeakyRelu": (True, False),
-    "Relu": (False, False),
-    "ScaledTanh": (True, True),
-    "Sigmoid": (False, False),
-    "Softplus": (False, False),
-    "Softsign": (False, False),
-    "Tanh": (False, False),
-    "ThresholdedRelu": (True, False),
-}
-_WITHOUT_OPERATOR: dict[str, Callable[..., Value]] = {
-    "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
-    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: ops.tanh(x * beta) * alpha,
-}
-
 
 def _activations(
     names: Names, defaults: list[str], alphas: Floats, betas: Floats, direction: Direction
@@ -44,16 +24,12 @@ def _activations(
     size, count = len(defaults), 2 if direction == "bidirectional" else 1
     names = names or defaults * count
     require(len(names) >= size * count, f"expected {size * count} activations, found {names}")
-    spellings = {name.lower(): name for name in _ACTIVATIONS}
     unused = {"alpha": list(alphas or ()), "beta": list(betas or ())}
     functions: list[Activation] = []
-    for given in names:
-        if (name := spellings.get(given.lower())) is None:
-            raise UnsupportedError(f"the activation {given!r} is not supported")
-        takes = zip(unused.items(), _ACTIVATIONS[name], strict=True)
-        keywords = {key: left.pop(0) for (key, left), wanted in takes if wanted and left}
-        function = _WITHOUT_OPERATOR.get(name) or registry.OPERATORS[name][0].function
-        functions.append(partial(function, **keywords))
+    for activation in map(named, names):
+        # Each takes the next numbers from the layer's lists, but only those that it has a use for.
+        taken = {key: unused[key].pop(0) for key in activation.attributes if unused.get(key)}
+        functions.append(partial(activation.function, **taken))
     return [functions[turn * size : (turn + 1) * size] for turn in range(count)]
 
 
@@ -67,7 +43,7 @@ def _layer(
     layout: int,
     hidden_size: int | None,
 ) -> tuple[Value, ...]:
-    """Call `run(x, *parameters, *states, functions, reverse)` for each direction, and join them."""
+    """Call `run` for each direction, with its share of the parameters and states, and join them."""
     if layout:
         x, states = ops.move_axis(x, 0, 1), [each and ops.move_axis(each, 0, 1) for each in states]
     count, results = len(activations), []
@@ -78,7 +54,8 @@ def _layer(
             each and ops.reshape(ops.slice_axis(each, 0, turn, turn + 1), each.shape[1:])
             for each in (*parameters, *states)
         ]
-        results.append(run(x, *own, functions, direction == "reverse" or turn == 1))
+        reverse = direction == "reverse" or turn == 1
+        results.append(run(x, *own, activations=functions, reverse=reverse))
     outputs, *last = zip(*results, strict=True)
     units = outputs[0].shape[-1]
     require(hidden_size in (None, units), f"hidden_size is {hidden_size}, but it has {units} units")
@@ -94,6 +71,21 @@ def _halves(bias: Value | None) -> Sequence[Value | None]:
 def _joint(bias: Value | None) -> Value | None:
     first, second = _halves(bias)
     return first and second and ops.widen(first) + ops.widen(second)
+
+
+def _rnn_direction(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    hidden: Value | None,
+    activations: list[Activation],
+    **options: Any,
+) -> list[Value]:
+    (activation,) = activations
+    return recurrent.rnn(
+        x, weights, recurrence, _joint(bias), hidden, activation=activation, **options
+    )
 
 
 @operator("RNN")
@@ -113,22 +105,24 @@ def rnn(
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
 ) -> tuple[Value, ...]:
-    def run(
-        x: Value,
-        w: Value,
-        r: Value,
-        b: Value | None,
-        h: Value | None,
-        f: list[Activation],
-        back: bool,
-    ) -> list[Value]:
-        return recurrent.rnn(
-            x, w, r, _joint(b), h, activation=f[0], clip=clip, lengths=lengths, reverse=back
-        )
-
+    run = partial(_rnn_direction, clip=clip, lengths=lengths)
     functions = _activations(activations, ["Tanh"], activation_alpha, activation_beta, direction)
     parameters = (weights, recurrence, bias)
     return _layer(run, x, parameters, [hidden], functions, direction, layout, hidden_size)
+
+
+def _gru_direction(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    hidden: Value | None,
+    **options: Any,
+) -> list[Value]:
+    input_bias, recurrent_bias = _halves(bias)
+    return recurrent.gru(
+        x, weights, recurrence, input_bias, hidden, recurrent_bias=recurrent_bias, **options
+    )
 
 
 @operator("GRU")
@@ -149,33 +143,27 @@ def gru(
     layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Value, ...]:
-    def run(
-        x: Value,
-        w: Value,
-        r: Value,
-        b: Value | None,
-        h: Value | None,
-        f: list[Activation],
-        back: bool,
-    ) -> list[Value]:
-        input_bias, recurrent_bias = _halves(b)
-        return recurrent.gru(
-            x,
-            w,
-            r,
-            input_bias,
-            h,
-            recurrent_bias=recurrent_bias,
-            linear_before_reset=bool(linear_before_reset),
-            activations=f,
-            clip=clip,
-            lengths=lengths,
-            reverse=back,
-        )
-
+    run = partial(
+        _gru_direction, clip=clip, lengths=lengths, linear_before_reset=bool(linear_before_reset)
+    )
     defaults, parameters = ["Sigmoid", "Tanh"], (weights, recurrence, bias)
     functions = _activations(activations, defaults, activation_alpha, activation_beta, direction)
     return _layer(run, x, parameters, [hidden], functions, direction, layout, hidden_size)
+
+
+def _lstm_direction(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    peepholes: Value | None,
+    *states: Value | None,
+    **options: Any,
+) -> list[Value]:
+    in_order = partial(reorder_gates, found="iofc", wanted="ifco")
+    bias, peepholes = _joint(bias), peepholes and reorder_gates(peepholes, "iof", "ifo")
+    parameters = in_order(weights), in_order(recurrence), bias and in_order(bias)
+    return recurrent.lstm(x, *parameters, *states, peepholes=peepholes, **options)
 
 
 @operator("LSTM")
@@ -198,33 +186,7 @@ def lstm(
     input_forget: int = 0,
     layout: Literal[0, 1] = 0,
 ) -> tuple[Value, ...]:
-    def run(
-        x: Value,
-        w: Value,
-        r: Value,
-        b: Value | None,
-        p: Value | None,
-        h: Value | None,
-        c: Value | None,
-        f: list[Activation],
-        back: bool,
-    ) -> list[Value]:
-        b = _joint(b)
-        return recurrent.lstm(
-            x,
-            reorder_gates(w, "iofc", "ifco"),
-            reorder_gates(r, "iofc", "ifco"),
-            b and reorder_gates(b, "iofc", "ifco"),
-            h,
-            c,
-            peepholes=p and reorder_gates(p, "iof", "ifo"),
-            input_forget=bool(input_forget),
-            activations=f,
-            clip=clip,
-            lengths=lengths,
-            reverse=back,
-        )
-
+    run = partial(_lstm_direction, clip=clip, lengths=lengths, input_forget=bool(input_forget))
     defaults, parameters = ["Sigmoid", "Tanh", "Tanh"], (weights, recurrence, bias, peepholes)
     functions = _activations(activations, defaults, activation_alpha, activation_beta, direction)
     return _layer(run, x, parameters, [hidden, memory], functions, direction, layout, hidden_size)
