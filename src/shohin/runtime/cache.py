@@ -29,7 +29,7 @@ _RECENT_SECONDS = 600  # What was used this lately may be about to be mapped, so
 _PRUNING_SECONDS = 20  # Between looks at the folder, which may hold thousands of files.
 
 _next_pruning = 0.0
-_loaded: weakref.WeakValueDictionary[str, Pages] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[tuple[str, int], Pages] = weakref.WeakValueDictionary()
 
 
 def cache_folder() -> Path:
@@ -136,20 +136,17 @@ def save_weights(contents: memoryview) -> tuple[str, Pages]:
         with contextlib.suppress(OSError):
             os.utime(cache_folder() / f"{name}.weights", ns=(time.time_ns(), _stamp(name)))
         pages = load_weights(name, size)
-    return name, _loaded.setdefault(name, pages or memory.holding(contents))
+    return name, pages or memory.holding(contents)
 
 
 def load_weights(name: str, size: int) -> Pages | None:
-    try:
-        with (cache_folder() / f"{name}.weights").open("rb", buffering=0) as file:
-            if _is_intact(file, name, size):
-                os.utime(file.fileno(), ns=(time.time_ns(), _stamp(name)))
-                return _loaded.get(name) or _loaded.setdefault(
-                    name, memory.mapped(file.fileno(), size)
-                )
-    except OSError:
-        pass
-    _loaded.pop(name, None)  # Whatever is mapped may be what was damaged.
+    path = cache_folder() / f"{name}.weights"
+    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+        if _is_intact(file, name, size):
+            os.utime(file.fileno(), ns=(time.time_ns(), _stamp(name)))
+            # By file, since what is mapped may be a damaged one that has been replaced since.
+            key = name, os.fstat(file.fileno()).st_ino
+            return _loaded.get(key) or _loaded.setdefault(key, memory.mapped(file.fileno(), size))
     return None
 
 
