@@ -6,6 +6,7 @@ Both ends of the pipes are ours, so pickle carries the requests.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -84,6 +85,7 @@ def _serve() -> None:
             except ShohinError as error:
                 pickle.dump(error, answers)
             answers.flush()
+            gc.collect()  # Graphs are cycles, and the next request should not stand beside these.
 
 
 if __name__ == "__main__":
