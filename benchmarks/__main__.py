@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import processes, speed
+from benchmarks import growth, processes, speed
 
 TABLES = {
     "inference": speed.inference,
@@ -11,6 +11,7 @@ TABLES = {
     "scaling": speed.scaling,
     "startup": processes.startup,
     "memory": processes.memory,
+    "growth": growth.growth,
 }
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ print(json.dumps(trainer.plan.as_dict() | {"seen": peak, "step": statistics.medi
 """
 
 
-def _run(script, cache, *arguments):
+def run_script(script, cache, *arguments):
     environment = os.environ | {"SHOHIN_CACHE": cache, "ORT_DISABLE_TELEMETRY": "1"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     command = [sys.executable, "-c", script, *map(str, arguments)]
@@ -70,7 +70,7 @@ def startup(names=("resnet50",)):
             with _empty_cache() as cache:
                 for label in ("ONNX Runtime", "Shohin, first ever", "Shohin, cached"):
                     script = setup + _FIRST_RESULT[label.split(",")[0]] + _PEAK + "print(peak)"
-                    runs.setdefault(label, []).append(_run(script, cache))
+                    runs.setdefault(label, []).append(run_script(script, cache))
         medians = {k: list(map(statistics.median, zip(*v, strict=True))) for k, v in runs.items()}
         for label, (seconds, peak) in medians.items():
             ratio = seconds / medians["ONNX Runtime"][0]
@@ -87,10 +87,10 @@ def memory(names=("mobilenetv2", "resnet18")):
     for name in names:
         script, path = _TRAINING + _PEAK + _REPORT, models.onnx_path(name)
         with _empty_cache() as cache:
-            smallest = _run(script, cache, path, "1MiB")[1]["minimum"] >> 20
+            smallest = run_script(script, cache, path, "1MiB")[1]["minimum"] >> 20
         for budget in (None, *budgets[name], smallest):
             with _empty_cache() as cache:
-                _, plan = _run(script, cache, path, f"{budget}MiB" if budget else "")
+                _, plan = run_script(script, cache, path, f"{budget}MiB" if budget else "")
             sizes = [plan["compile_peak"], plan["arena"], *plan["placements"].values()]
             means = [
                 f"micro-batch {plan['micro_batch']}",

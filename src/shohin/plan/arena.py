@@ -15,7 +15,7 @@ from shohin.runtime.abi import ALIGNMENT
 from shohin.specs import Array
 
 KINDS = ("activations", "gradients", "scratch")
-_LOT = 4096  # Buffers that are fitted together, in quadratic time. Real models have fewer.
+_LOT = 4096  # Buffers that are fitted together, in quadratic time. Few models have more.
 
 
 def _size(home: Home) -> int:
