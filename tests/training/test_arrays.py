@@ -92,6 +92,18 @@ def test_a_missing_batch_axis():
     assert y.tolist() == [1]
 
 
+def test_arrays_by_name_and_arrays_of_objects(caplog):
+    assert_is_the_clean_data({"x": X.astype(object), "y": Y.astype(object)})
+    Opener([feed(4)], True, (3,)).open({"x": X, "y": Y, "x_val": X}, with_validation=True)
+    assert "no y_val" in caplog.text
+
+
+def test_masked_values_are_not_read_through_their_mask():
+    assert_is_the_clean_data((np.ma.masked_array(X), Y))
+    with pytest.raises(InputError, match="masked values"):
+        examples((np.ma.masked_greater(X, 1), Y))
+
+
 def spoiled(array, value):
     array = array.astype(np.float64)
     array[7] = value

@@ -3,12 +3,13 @@ import shutil
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from PIL import Image, ImageOps
 
 from shohin.errors import InputError, MemoryBudgetError
 from shohin.runtime.memory import resident
 from shohin.specs import Quantization
 from shohin.training.data import images
+from shohin.training.data.batches import convert_batch
 from shohin.training.data.inputs import parse_normalize
 from shohin.training.data.opening import Opener
 from tests.training.support import everything, examples, feed, write_photos
@@ -63,6 +64,48 @@ def test_a_photo_is_turned_upright(tmp_path, orientation, turns, suffix):
     assert_allclose(feed(3, 8, 12).convert(path), expected(GREY), atol=0.01)
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_as_pillow_has_it(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(COLOUR).save(tmp_path / "turned.png", exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(tmp_path / "turned.png"))
+    assert_array_equal(images.decode(tmp_path / "turned.png", 3, None), upright)
+
+
+def test_damaged_tags_do_not_spoil_the_pixels(tmp_path):
+    Image.fromarray(COLOUR).save(tmp_path / "odd.png", exif=b"Exif\0\0nonsense")
+    assert_array_equal(images.decode(tmp_path / "odd.png", 3, None), COLOUR)
+
+
+def test_sixteen_bits_keep_their_transparency_and_darkness_is_reported(tmp_path, caplog):
+    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "deep.png", transparency=20 * 257)
+    found = images.decode(tmp_path / "deep.png", 1, None)[..., 0]
+    assert_array_equal(found, np.where(GREY == 20, 255, GREY))
+    images._warn_of_darkness.cache_clear()
+    images.pixels(Image.fromarray(GREY.astype(np.uint16)), 1, None)
+    assert "no pixel above 255" in caplog.text
+
+
+def test_a_jpeg_may_pass_pillows_limit_if_it_is_decoded_small(tmp_path, monkeypatch):
+    for name in ("large.jpg", "large.png"):
+        Image.fromarray(COLOUR).resize((640, 480)).save(tmp_path / name)
+    usual = images.decode(tmp_path / "large.jpg", 3, (8, 8))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100_000)
+    assert_array_equal(images.decode(tmp_path / "large.jpg", 3, (8, 8)), usual)
+    for name, size in (("large.jpg", None), ("large.png", (8, 8))):
+        with pytest.raises(InputError, match="pixels"):
+            images.decode(tmp_path / name, 3, size)
+
+
+def test_a_step_takes_pillow_images_of_any_mode_and_size():
+    batch = [Image.fromarray(COLOUR).convert("CMYK"), Image.fromarray(COLOUR[:9]).quantize(9)]
+    plain = [expected(np.asarray(image.convert("RGB"))) for image in batch]
+    for given, wanted in ((batch, plain), (batch[1], plain[1:])):
+        (found,), _ = convert_batch([feed(3, 8, 12)], None, "output:loss", given, None)
+        assert_allclose(found, wanted, atol=1e-6)
+
+
 def test_layouts_normalisation_and_quantised_inputs():
     image, plain = Image.fromarray(COLOUR), expected(COLOUR)
     assert_allclose(feed(8, 12, 3).convert(image), plain.transpose(1, 2, 0), atol=1e-6)
@@ -94,6 +137,7 @@ def test_a_messy_folder_reads_like_a_clean_one(tmp_path, caplog):
     (messy / "red" / "older").mkdir()
     (messy / "red" / "1.png").rename(messy / "red" / "older" / "1.png")
     (messy / "red" / "older" / "loop").symlink_to(messy / "red")
+    (messy / "red" / "up").symlink_to(messy)
     (messy / "green").rename(messy / "gru\u0308n und hell")
     for litter in (".DS_Store", "red/._0.png", "red/Thumbs.db", "__MACOSX/a.png", ".git/a.png"):
         (messy / litter).parent.mkdir(exist_ok=True)
@@ -102,6 +146,9 @@ def test_a_messy_folder_reads_like_a_clean_one(tmp_path, caplog):
     assert opened.records.class_names == ("blue", "grün und hell", "red")
     assert opened.digest == examples(clean, feed(3, 8, 8)).digest
     assert not caplog.text
+    (messy / "gr\u00fcn und hell").mkdir()
+    with pytest.raises(InputError, match="two folders called 'grün und hell'"):
+        examples(messy, feed(3, 8, 8))
 
 
 def test_an_empty_class_keeps_its_number_and_other_files_are_reported(tmp_path, caplog):
@@ -121,6 +168,33 @@ def test_train_and_val_folders_are_found_but_a_class_may_be_called_train(tmp_pat
     vehicles = write_photos(tmp_path / "vehicles", count=1)
     (vehicles / "red").rename(vehicles / "train")
     assert opener.open(vehicles)[0].class_names == ("blue", "green", "train")
+
+
+def test_parts_with_longer_names_are_not_taken_for_classes(tmp_path, caplog):
+    opener = Opener([feed(3, 8, 8)], True, (3,))
+    for name, count in (("seg_train", 2), ("seg_val", 1), ("Test Set", 1)):
+        write_photos(tmp_path / "split" / name, count)
+    assert [len(part) for part in opener.open(tmp_path / "split", with_validation=True)] == [6, 3]
+    for name in ("toy_train", "steam_train"):
+        write_photos(tmp_path / "trains" / name, 1)
+    assert opener.open(tmp_path / "trains")[0].class_names == ("steam_train", "toy_train")
+    for name in ("train", "test"):
+        shutil.copytree(tmp_path / "trains" / "toy_train" / "red", tmp_path / "flat" / name)
+    with pytest.raises(InputError, match="train has no class folders"):
+        opener.open(tmp_path / "flat")
+    (tmp_path / "trains" / "toy_train").rename(tmp_path / "trains" / "train")
+    opener.open(tmp_path / "trains")
+    assert "leaving out steam_train" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [(b"\0\0\0\x18ftypheic", "HEIC photo; convert"), (b"\n<!DOCTYPE HTML>", "web page")],
+)
+def test_a_file_that_is_no_image_is_told_for_what_it_is(tmp_path, contents, cause):
+    (tmp_path / "photo.jpg").write_bytes(contents)
+    with pytest.raises(InputError, match=cause):
+        images.decode(tmp_path / "photo.jpg", 3, None)
 
 
 @pytest.mark.parametrize("keep", [0, 10, 100])

@@ -51,6 +51,9 @@ FORMS = {
     "class numbers and no header": NUMBERED,
     "numbered headings": "0,1,label\n" + ROWS,
     "pandas index": "," + HEADER + "".join(f"{n},{r}\n" for n, r in enumerate(ROWS.split())),
+    "identifiers": "Id," + HEADER + "".join(f"{n},{r}\n" for n, r in enumerate(ROWS.split())),
+    "coordinates": "x,y,species\n" + ROWS,
+    "numpy.savetxt": "# length width label\n" + NUMBERED.replace(",", "  ").replace("2.0", "2e+00"),
     "joined files": CLEAN.replace("7,", HEADER + "7,"),
 }
 
@@ -75,7 +78,12 @@ def test_a_table_reads_like_the_clean_one(tmp_path, form):
         (CLEAN.replace("bee", "bée").encode("cp1252"), "line 3: this is not UTF-8"),
         (HEADER + NUMBERED.replace(",1\n", ",7\n"), "line 3: the label 7 is out of range"),
         ("1,2,0\n0,3,1\n", "cannot tell which column is the label"),
-        ("id,a,b,label\n1,2,3,0\n", r"line 2: .*shape \[2\], found \[3\]"),
+        ("a,b,c,label\n1,2,3,0\n", "takes 2 features, but .* has 3, in columns 'a', 'b', 'c'"),
+        ("town,a,b,price\nYork,1,2,3.5\n", "the label is 'town', which the option"),
+        ("x,y,speed\n1,2,3.5\n4,5,6.5\n", "cannot tell which column is the label"),
+        ("a;b;target\n1;2;1.181,8\n3;4;2.320,5\n", "line 2, column 'target'.*thousands"),
+        ('a,b,target\n1,2,"$1,181"\n3,4,"$2,320"\n', "line 2, column 'target'.*thousands"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "Git LFS pointer"),
         (HEADER, "no rows of data"),
         ("", "is empty"),
     ],
@@ -83,6 +91,28 @@ def test_a_table_reads_like_the_clean_one(tmp_path, form):
 def test_a_doubtful_table_is_refused_with_its_line(tmp_path, contents, message):
     with pytest.raises(InputError, match=message):
         examples(saved(tmp_path, contents), feed(2))
+
+
+@pytest.mark.parametrize(
+    ("header", "labels"),
+    [("0,1,2,3", "01"), ("0,1,2,0", "01"), ("0,1,2,kind", "ab"), (",0,1,2,3", "01")],
+)
+def test_the_numbers_that_pandas_gives_columns_are_no_sample(tmp_path, header, labels):
+    rows = [f"{n}," * header.startswith(",") + f"{n}.5,1.5,2.5,{labels[n]}" for n in range(2)]
+    x, y = everything(saved(tmp_path, "\n".join([header, *rows])), feed(3))
+    assert (x.tolist(), y.tolist()) == ([[0.5, 1.5, 2.5], [1.5, 1.5, 2.5]], [0, 1])
+
+
+def test_a_first_sample_may_count_from_zero(tmp_path):
+    for rows in ("0,1,2,a\n5,6,7,b\n5,6,7,a\n", "0,1,2,0\n5,6,7,1\n5,6,7,0\n"):
+        assert len(examples(saved(tmp_path, rows), feed(3), columns=["4"])) == 3
+
+
+def test_likely_slips_are_warned_of(tmp_path, caplog):
+    rows = "1,2,ant\n3,4,bee\n" * 4 + "5,6,bee.\n"
+    examples(saved(tmp_path, "id,width,label\n" + rows), feed(2))
+    assert "taking column 'id' as a feature" in caplog.text
+    assert "line 10: no other sample has the label 'bee.'" in caplog.text
 
 
 def test_label_columns_can_be_named_or_numbered(tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 from shohin.errors import InputError
 from shohin.specs import Array, DType, Shape
 from shohin.training.data.disk import CHUNK, DiskBytes
+from shohin.training.data.foreign import wrong_contents
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _NPY_HEADER_LIMIT = 1 << 16
@@ -78,7 +79,8 @@ def open_array(path: Path) -> DiskArray:
         return _open_npy(str(path), DiskBytes(path), 0)
     if kind == "idx":
         return _open_idx(path)
-    raise InputError(f"{path} is neither a .npy nor an IDX file")
+    cause = wrong_contents(path)
+    raise InputError(f"{path} is neither a .npy nor an IDX file" + (f": {cause}" if cause else ""))
 
 
 def open_archive(path: Path) -> dict[str, DiskArray]:

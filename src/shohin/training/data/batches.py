@@ -9,7 +9,7 @@ import numpy as np
 
 from shohin.errors import InputError
 from shohin.specs import Array, Shape, format_shape
-from shohin.training.data.inputs import Feed, as_array
+from shohin.training.data.inputs import Feed, as_array, is_picture
 from shohin.training.data.labels import Target
 from shohin.training.data.records import in_model_order
 
@@ -17,8 +17,8 @@ from shohin.training.data.records import in_model_order
 def convert_batch(
     feeds: Sequence[Feed], target: Target | None, loss: str, x: Any, y: Any
 ) -> tuple[list[Array], Array | None]:
-    given = map(as_array, in_model_order(x, [feed.spec for feed in feeds]))
-    pairs = list(zip(feeds, given, strict=True))
+    given = in_model_order(x, [feed.spec for feed in feeds])
+    pairs = [(feed, _stacked(feed, each)) for feed, each in zip(feeds, given, strict=True)]
     single = all(feed.lacks_batch_axis(array.shape) for feed, array in pairs)
     inputs = [feed.convert_batch(array[None] if single else array) for feed, array in pairs]
     if target is None:
@@ -34,6 +34,15 @@ def convert_batch(
         shape = format_shape(rows.shape)
         raise InputError(f"the batch has {count} samples, but y has shape {shape}")
     return inputs, np.stack([target.encode(row) for row in rows])
+
+
+def _stacked(feed: Feed, given: Any) -> Array:
+    """Images go one by one: NumPy would lose their palettes and modes, and needs one size."""
+    if is_picture(given):
+        return feed.convert_each([given])
+    if isinstance(given, list | tuple) and any(map(is_picture, given)):
+        return feed.convert_each(given)
+    return as_array(given)
 
 
 def batch_shapes(

@@ -16,6 +16,7 @@ from shohin.training.data.images import is_image_name
 _SAMPLE_ROWS = 40
 _NUMBER = re.compile(r"[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a fraction or a thousand?
+_SEPARATED = re.compile(r"\W{0,2}[1-9]\d{0,2}([.,'\u2019\s]\d{3})+([.,]\d+)?\W{0,2}")  # $1,234.50
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -23,16 +24,37 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
+def to_number(cell: str) -> float:
+    return float(cell.replace(",", ".").replace("\u2212", "-"))
+
+
 def is_value(cell: str) -> bool:
     return is_number(cell) or cell.lower() in _TRUTH
 
 
 def plain(heading: str) -> str:
-    return " ".join(heading.split()).casefold()
+    """numpy.savetxt puts "# " before its header."""
+    return " ".join(heading.split()).casefold().removeprefix("# ")
 
 
 def _kind(cell: str) -> str:
-    return "number" if is_number(cell) else "image" if is_image_name(cell) else "text"
+    """Thousands separators are refused later, but must not make names of numbers."""
+    if is_number(cell) or _SEPARATED.fullmatch(cell):
+        return "number"
+    return "image" if is_image_name(cell) else "text"
+
+
+def _numbers_columns(first: list[str], later: list[list[str]]) -> bool:
+    """Whether a first row is pandas' headings for unnamed columns: 0,1,2,3 or 0,1,2,species."""
+    cells = first if first[0] else first[1:]  # The row numbers have no heading.
+    counting = [str(number) for number in range(len(cells))]
+    if len(cells) < 3 or cells[:-1] != counting[:-1]:
+        return False
+    if not is_number(cells[-1]):
+        return len(cells) > 3 and all(row[-1] != cells[-1] for row in later)
+    # Two frames side by side start again from 0, which shows only among fractions.
+    fractions = all(not cell.isdecimal() for row in later for cell in row[-len(cells) : -1])
+    return cells == counting or (cells[-1] == "0" and len(cells) > 3 and fractions)
 
 
 class Sheet:
@@ -42,12 +64,11 @@ class Sheet:
         self.path = path
         with path.open("rb") as file:
             self._encoding = json.detect_encoding(file.read(4))
-        # A comma comes last: where another delimiter fits as well, commas are decimal marks.
-        self.delimiter = max(";\t|,", key=self._regular_rows)
+        self.delimiter = self._find_delimiter()
         rows = list(islice(self._rows(self.delimiter), _SAMPLE_ROWS))
         if not rows:
             raise InputError(f"{path} is empty")
-        later = [cells for _, cells in rows[len(rows) // 2 :]]
+        later = self._later_rows(self.delimiter)
         self._width = Counter(map(len, later)).most_common(1)[0][0]
         later = [cells for cells in later if len(cells) == self._width]
         self._kinds = [
@@ -74,6 +95,9 @@ class Sheet:
     def name(self, column: int) -> str:
         return repr(self.header[column]) if self.header else str(column + 1)
 
+    def heading(self, column: int) -> str:
+        return plain(self.header[column]) if self.header else ""
+
     def place(self, line: int, column: int) -> str:
         return f"{self.path}, line {line}, column {self.name(column)}"
 
@@ -95,6 +119,8 @@ class Sheet:
             try:
                 for row in reader:
                     cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
+                    if delimiter == " " and cells[:1] == ["#"]:
+                        cells = cells[1:] if reader.line_num == 1 else []  # Headings, or a comment.
                     while cells and not cells[-1]:
                         cells.pop()
                     if any("\ufffd" in cell or "\0" in cell for cell in cells):
@@ -107,35 +133,44 @@ class Sheet:
             except csv.Error as error:
                 raise InputError(f"{self.path}, line {reader.line_num}: {error}") from None
 
-    def _regular_rows(self, delimiter: str) -> tuple[bool, bool]:
-        """Whether most of the later rows split at this delimiter, and whether any row does."""
+    def _later_rows(self, delimiter: str) -> list[list[str]]:
+        """Some rows that are likely to be past any titles."""
         rows = [cells for _, cells in islice(self._rows(delimiter), _SAMPLE_ROWS)]
-        split = [len(cells) > 1 for cells in rows[len(rows) // 2 :]]
-        return 2 * sum(split) > len(split), any(split)
+        return rows[len(rows) // 2 :]
+
+    def _find_delimiter(self) -> str:
+        def splits(delimiter: str) -> tuple[bool, bool]:
+            """Whether most rows split at it, and whether any does."""
+            split = [len(cells) > 1 for cells in self._later_rows(delimiter)]
+            return 2 * sum(split) > len(split), any(split)
+
+        # A comma comes last: where another delimiter fits as well, commas are decimal marks.
+        best = max(";\t|,", key=splits)
+        if any(splits(best)):
+            return best
+        # Spaces, as numpy.savetxt writes them, unless they are only those within names.
+        rows = self._later_rows(" ")
+        spaced = all(sum(map(is_number, cells)) >= max(1, len(cells) - 1) for cells in rows)
+        return " " if spaced and all(splits(" ")) else best
 
     def _find_header(self, rows: list[tuple[int, list[str]]], label_headings: set[str]) -> int:
         """Set the header if there is one, and return the position of the first row of data."""
         typed = [column for column, kind in enumerate(self._kinds) if kind != "text"]
         start = 0
         for position, (_, cells) in enumerate(rows):
-            matches = [
-                _kind(cells[column]) == self._kinds[column]
-                for column in typed
-                if column < len(cells)
-            ]
+            # How many cells hold a number or an image where the data does.
+            matches = sum(_kind(cells[n]) == self._kinds[n] for n in typed if n < len(cells))
             wide = len(cells) >= self._width
-            labelled = any(
-                plain(cell) in label_headings and len(cell) + (not any(matches)) > 1
-                for cell in cells
-                if not is_number(cell)
-            )
-            if wide and labelled and (len(cells) == self._width or not any(matches)):
+            # A single letter among numbers is more likely a class than the heading "y".
+            words = [cell for cell in cells if not is_number(cell) and len(cell) > bool(matches)]
+            labelled = any(plain(word) in label_headings for word in words)
+            if wide and labelled and (len(cells) == self._width or not matches):
                 self.header, start = cells, position + 1
                 break
-            numbered = position == 0 and cells == [str(column) for column in range(len(cells))]
-            if wide and (not any(matches) or (numbered and len(cells) > 2)) and typed:
+            numbered = position == 0 and _numbers_columns(cells, [row for _, row in rows[1:]])
+            if wide and typed and (numbered or not matches):
                 self.header, start = cells, position + 1
-            elif any(matches) and (wide or self.header or sum(matches) > 1):
+            elif matches and (wide or self.header or matches > 1):
                 break
             elif self.header is None:
                 start = position + 1  # A title.
@@ -151,7 +186,7 @@ class Sheet:
         if self.header is None:
             return any(self.sample(column))
         # pandas writes its row numbers as a first column with no heading.
-        if column == 0 and plain(self.header[0]) in ("", "unnamed: 0"):
+        if column == 0 and self.heading(0) in ("", "unnamed: 0"):
             return self.kind(0) == "image"
         return bool(self.header[column]) or any(self.sample(column))
 
@@ -170,13 +205,14 @@ class Numbers:
             if cell.lower() in _TRUTH:
                 return _TRUTH[cell.lower()]
             found = f"found {cell!r}" if cell else "but the cell is empty"
+            found += "; save it with no thousands separators" * (_kind(cell) == "number")
             raise InputError(f"{self._sheet.place(line, column)}: expected a number, {found}")
         mark = "," if "," in cell else "." if "." in cell else None
         if mark is not None:
             if mark not in self._first:
                 self._first[mark] = f"{self._sheet.place(line, column)} has {cell}"
             self._certain = self._certain or not _GROUPED.fullmatch(cell)
-        return float(cell.replace(",", ".").replace("\u2212", "-"))
+        return to_number(cell)
 
     def check_marks(self) -> None:
         if len(self._first) > 1:

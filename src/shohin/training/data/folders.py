@@ -32,8 +32,27 @@ def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 def subfolders(folder: Path) -> dict[str, Path]:
     """By name, in sorted order. Accents are composed, since macOS stores them apart."""
-    found = (entry.name for entry in entries(folder) if entry.is_dir())
-    return dict(sorted((unicodedata.normalize("NFC", name), folder / name) for name in found))
+    found: dict[str, Path] = {}
+    for entry in entries(folder):
+        if entry.is_dir():
+            name = unicodedata.normalize("NFC", entry.name)
+            if name in found:
+                raise InputError(
+                    f"{folder} has two folders called {name!r}, whose accents are stored "
+                    "differently; merge them"
+                )
+            found[name] = folder / entry.name
+    return dict(sorted(found.items()))
+
+
+def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The files at any depth, in no order. Links back up to a folder in `above` are passed over."""
+    above = (*above, folder.resolve())
+    for entry in entries(folder):
+        if not entry.is_dir():
+            yield entry.path
+        elif not any(each.is_relative_to(Path(entry.path).resolve()) for each in above):
+            yield from files_below(Path(entry.path), above)
 
 
 class FolderRecords(Records):
@@ -43,7 +62,7 @@ class FolderRecords(Records):
         if not classes:
             raise InputError(
                 f"{folder} has no class folders: put the images in a folder for each class, "
-                f"such as {folder / 'cat' / '1.jpg'}"
+                f"such as {folder / 'cat' / '1.jpg'}, or list their paths and labels in a CSV file"
             )
         self._names = self.class_names = tuple(classes)
         self._paths = Spool()
@@ -56,7 +75,7 @@ class FolderRecords(Records):
         empty = []
         for name, path in classes.items():
             before = len(self._paths)
-            for image in sorted_on_disk(self._images(path.absolute(), ())):
+            for image in sorted_on_disk(self._images(path.absolute(), folder)):
                 self._paths.append(image)
             self._ends.append(len(self._paths))
             if len(self._paths) == before:
@@ -88,17 +107,12 @@ class FolderRecords(Records):
     def place(self, index: int) -> str:
         return os.fsdecode(self._paths[index])
 
-    def _images(self, folder: Path, above: tuple[Path, ...]) -> Iterator[bytes]:
-        real = folder.resolve()
-        if real in above:  # A link back to a folder that is being listed.
-            return
-        for entry in entries(folder):
-            if entry.is_dir():
-                yield from self._images(Path(entry.path), (*above, real))
-            elif is_image_name(entry.name):
-                yield os.fsencode(entry.path)
+    def _images(self, folder: Path, root: Path) -> Iterator[bytes]:
+        for path in files_below(folder, (root.resolve(),)):
+            if is_image_name(path):
+                yield os.fsencode(path)
             else:
-                self._skip(entry.path)
+                self._skip(path)
 
     def _skip(self, path: str) -> None:
         self._skipped += 1

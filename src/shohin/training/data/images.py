@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from shohin.errors import InputError, ShohinError
 from shohin.runtime.memory import libc
 from shohin.specs import Array
+from shohin.training.data.foreign import why_unreadable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,6 +29,15 @@ _SUFFIXES = {
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def is_image_name(name: str) -> bool:
@@ -34,7 +46,7 @@ def is_image_name(name: str) -> bool:
 
 def load_decoders() -> None:
     """Import what decoding needs, so that a memory plan made afterwards counts it."""
-    from PIL import Image, ImageOps  # noqa: F401
+    from PIL import Image
 
     Image.preinit()
 
@@ -56,36 +68,30 @@ def decode(
 
     `announce` is told how many bytes decoding will take, before it takes them.
     """
-    from PIL import Image, UnidentifiedImageError
+    from PIL import UnidentifiedImageError
 
     try:
         # Given a path, Pillow maps uncompressed files, and then garbles a rotated TIFF.
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            image = Image.open(file, formats=_FORMATS)
-            stored = image.width * image.height
-            if size is not None:
-                # JPEG can decode at down to an eighth of its size. Stopping at twice the size
-                # needed leaves the result within rounding of a full decode and resize.
-                image.draft(None, (2 * max(size), 2 * max(size)))
+            image, needed = _open(file, size)
             if announce is not None:
-                announce(_decoding_bytes(image, stored))
+                announce(needed)
             return pixels(image, channels, size)
     except ShohinError:
         raise
     except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks the last format.
-        problem = "it is empty" if not path.stat().st_size else "it is not in a format Pillow reads"
+        problem = why_unreadable(path, f"it is none of {', '.join(_FORMATS)}")
     except Exception as error:  # Pillow's plugins raise many kinds of error for damaged files.
         problem = getattr(error, "strerror", None) or str(error)
     raise InputError(f"cannot read the image {path}: {problem}")
 
 
 def pixels(image: Image, channels: int, size: tuple[int, int] | None) -> Array:
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    if image.getexif().get(_ORIENTATION, 1) != 1:
-        image = ImageOps.exif_transpose(image) or image
+    image = _upright(image)
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_eight_bits(np.asarray(image)))
+        image = _eight_bits(image)
     if image.has_transparency_data and channels != 4:
         # Transparent pixels hold arbitrary colours, so show them as a viewer does: on white.
         colours = image if image.mode == "RGBA" else image.convert("RGBA")
@@ -110,15 +116,67 @@ def resized(array: Array, channels: int, size: tuple[int, int] | None) -> Array:
     return pixels(Image.fromarray(array[..., 0] if array.shape[2] == 1 else array), channels, size)
 
 
-def _eight_bits(deep: Array) -> Array:
+def _open(file: IO[bytes], size: tuple[int, int] | None) -> tuple[Image, int]:
+    """The image, not yet decoded, and the bytes that decoding it will take."""
+    from PIL import Image, JpegImagePlugin
+
+    limit = None
+    try:
+        image = Image.open(file, formats=_FORMATS)
+    except Image.DecompressionBombError:
+        # Phones take photos beyond Pillow's limit, but a JPEG need not be decoded at full size.
+        file.seek(0)
+        if file.read(2) != b"\xff\xd8":
+            raise
+        file.seek(0)
+        image, limit = JpegImagePlugin.JpegImageFile(file), 8 * (Image.MAX_IMAGE_PIXELS or 0)
+    width, height = image.size
+    if size is not None:
+        # JPEG can decode at down to an eighth of its size. Stopping at twice the size
+        # needed leaves the result within rounding of a full decode and resize.
+        image.draft(None, (2 * max(size), 2 * max(size)))
+    needed = _decoding_bytes(image, width * height)
+    if limit is not None and needed > limit:
+        raise ValueError(f"{width} x {height} pixels are too many; scale it down")
+    return image, needed
+
+
+def _upright(image: Image) -> Image:
+    """Not ImageOps.exif_transpose, which writes the other tags again and fails on odd ones."""
+    from PIL import Image
+
+    image.load()  # A TIFF turns itself as it loads.
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    except SyntaxError:  # Damaged tags, which viewers pass over too.
+        turn = None
+    return image if turn is None else image.transpose(Image.Transpose[turn])
+
+
+def _eight_bits(image: Image) -> Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    from PIL import Image
+
+    deep = np.asarray(image)
     white = 1.0 if deep.dtype.kind == "f" else 65535.0
     if not (deep.min() >= 0 and deep.max() <= white):
         raise ValueError(f"its pixels are outside 0..{white:g}")
+    if 1 < deep.max() <= 255:
+        _warn_of_darkness()
     scaled = deep.astype(np.float32)
     scaled *= 255 / white
-    eight: Array = np.rint(scaled, out=scaled).astype(np.uint8)
+    eight = Image.fromarray(np.rint(scaled, out=scaled).astype(np.uint8))
+    if "transparency" in image.info:
+        eight.putalpha(Image.fromarray(deep != image.info["transparency"]))
     return eight
+
+
+@cache  # Once, not for every image in every epoch.
+def _warn_of_darkness() -> None:
+    logging.getLogger("shohin").warning(
+        "a 16-bit image has no pixel above 255 of 65535, so it is black; "
+        "if it holds 8-bit values, save it as an 8-bit image"
+    )
 
 
 def _decoding_bytes(image: Image, stored_pixels: int) -> int:

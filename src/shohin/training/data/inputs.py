@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -87,10 +88,22 @@ def fits(shape: Shape, extents: Extents) -> bool:
 
 
 def as_array(given: Any) -> Array:
+    if type(given) is np.ndarray and not given.dtype.hasobject:
+        return given
+    if hasattr(given, "filled") and np.ma.is_masked(given):
+        raise InputError("an array has masked values; fill them in, or leave those samples out")
     try:
-        return np.asarray(given)
+        array = np.asarray(given.detach() if hasattr(given, "requires_grad") else given)
+        if array.dtype.hasobject and all(isinstance(each, Real | np.bool_) for each in array.flat):
+            return np.array(array.tolist())  # As pandas gives columns of mixed types.
+        return array
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot make an array of a {type(given).__name__}: {error}") from None
+
+
+def is_picture(sample: Any) -> bool:
+    """An image's path or a Pillow image, as against an array."""
+    return isinstance(sample, str | os.PathLike) or hasattr(sample, "getbands")
 
 
 def check_finite(array: Array, what: str) -> None:
@@ -124,6 +137,13 @@ class Feed:
         height, width = plane[0] or recorded[0], plane[1] or recorded[1]
         self.size = (height, width) if height and width and min(height, width) > 1 else None
 
+    @property
+    def width(self) -> int | None:
+        """How many numbers a sample has, if that is fixed."""
+        if self.extents is None or None in self.extents:
+            return None
+        return math.prod(extent or 0 for extent in self.extents)
+
     def stated_shape(self) -> Shape:
         """One sample's shape, where it is known without data."""
         extents = self.extents
@@ -138,7 +158,7 @@ class Feed:
 
     def is_image(self, sample: Any) -> bool:
         """Paths and Pillow images are; so are 8-bit planes that are meant for a float input."""
-        if isinstance(sample, str | os.PathLike) or hasattr(sample, "getbands"):
+        if is_picture(sample):
             return True
         if self.spec.dtype.kind in "iub" or not hasattr(sample, "shape"):
             return False
@@ -227,10 +247,8 @@ class Feed:
         if fits(found, wanted):
             remaining = iter(found)
             return array.reshape([1 if extent == 1 else next(remaining) for extent in extents])
-        fixed = [extent for extent in extents if extent is not None]
-        flat = len(found) == 1 or len(wanted) == 1
-        if flat and len(fixed) == len(extents) and math.prod(fixed) == array.size:
-            return array.reshape(fixed)
+        if (len(found) == 1 or len(wanted) == 1) and self.width == array.size:
+            return array.reshape(self.stated_shape())
         raise self._shape_error(array.shape)
 
     def _shape_error(self, shape: Shape) -> InputError:
@@ -258,7 +276,13 @@ class Feed:
         ready = self.extents is None or fits(array.shape[1:], self.extents)
         if ready and not self.is_image(array[0]):
             return self.typed(array)
-        return np.stack([self.convert(sample) for sample in array])
+        return self.convert_each(array)
+
+    def convert_each(self, samples: Iterable[Any]) -> Array:
+        arrays = [self.convert(sample) for sample in samples]
+        if len({array.shape for array in arrays}) > 1:
+            raise InputError(f"the images differ in size, so give the shape of input {self.spec}")
+        return np.stack(arrays)
 
 
 def _default_preprocessing(spec: TensorSpec) -> Preprocessing:

@@ -17,6 +17,7 @@ from shohin.training.data.records import Records
 
 _log = logging.getLogger("shohin")
 _MOST_NAMES = 100_000
+_USUAL_CLASS_SIZE = 3  # Among classes this large, one of a single sample may be a slip.
 _ROW_SUM_TOLERANCE = 0.02  # Lets rows through that were rounded to two decimals.
 
 
@@ -38,6 +39,7 @@ def find_class_names(records: Records) -> tuple[str, ...] | None:
         return None
     spellings: dict[str, str] = {}
     merged = set()
+    lonely: dict[str, int] = {}  # Where each label is that has been seen only once.
     first_number = first_word = None
     for index in range(len(records)):
         text = label_text(records.label(index))
@@ -49,6 +51,10 @@ def find_class_names(records: Records) -> tuple[str, ...] | None:
             first_number = first_number or f"{records.place(index)} has {text!r}"
             if not first_word and len(spellings) >= _MOST_NAMES:
                 continue
+        if _folded(text) in spellings:
+            lonely.pop(spellings[_folded(text)], None)
+        else:
+            lonely[text] = index
         usual = spellings.setdefault(_folded(text), text)
         if usual != text and text not in merged:
             merged.add(text)
@@ -60,6 +66,9 @@ def find_class_names(records: Records) -> tuple[str, ...] | None:
     # Digits and letters are the classes of character recognition; otherwise a mix is a slip.
     if first_number and any(len(name) > 1 for name in spellings):
         raise InputError(f"the labels mix numbers and names: {first_number}, but {first_word}")
+    if lonely and len(records) >= _USUAL_CLASS_SIZE * len(spellings):
+        text, index = next(iter(lonely.items()))
+        _log.warning("%s: no other sample has the label %r", records.place(index), text)
     return tuple(sorted(spellings.values()))
 
 
@@ -104,7 +113,9 @@ class Target:
         if number is None:
             number = _number(text)
         if number is None:
-            known = f"the classes are {_listed(self._names)}" if self._names else "none are named"
+            known = "the model's classes have no names, so give class numbers"
+            if self._names:
+                known = f"the classes are {_listed(self._names)}"
             raise InputError(f"{text!r} is not a known class; {known}")
         return number
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,24 +12,22 @@ from typing import Any
 import numpy as np
 
 from shohin.errors import InputError
+from shohin.training.data import naming
 from shohin.training.data.arrayfiles import DiskArray, array_file_kind, open_archive, open_array
-from shohin.training.data.disk import DiskBytes
-from shohin.training.data.folders import FolderRecords, entries, subfolders
+from shohin.training.data.folders import FolderRecords, subfolders
+from shohin.training.data.foreign import why_unreadable, wrong_contents
 from shohin.training.data.inputs import Extents, Feed, as_array
 from shohin.training.data.records import (
     ArrayRecords,
     ComputedRecords,
     Indexable,
+    RawRecords,
     Records,
     in_model_order,
 )
 
-_INPUT_WORDS = ("x", "images", "image", "inputs", "input", "features", "data", "arr_0")
-_LABEL_WORDS = ("y", "labels", "label", "targets", "target", "arr_1")
-_TRAINING_WORDS = ("train", "training")
-_VALIDATION_WORDS = ("val", "valid", "validation")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-_ARRAY_NAME = re.compile(r".*(\.npy|idx\d-\w+(\.gz)?)", re.IGNORECASE)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data")
+_log = logging.getLogger("shohin")
 
 
 @dataclass(frozen=True)
@@ -62,6 +59,8 @@ class Opener:
         pair = pair and not all(isinstance(item, tuple) for item in data)
         if pair and (self.labelled or data[1] is None):
             return self._arrays("the data", *data), None
+        if isinstance(data, Mapping) and self.labelled:
+            return self._named("the data", data, with_validation)
         if isinstance(data, Mapping | np.ndarray) or (
             isinstance(data, tuple) and len(data) == len(self.feeds) and not self.labelled
         ):
@@ -73,6 +72,8 @@ class Opener:
         raise InputError(
             f"the data is a {type(data).__name__}; expected (x, y), a path, "
             "or a data set with __len__ and __getitem__"
+            + ", such as its .dataset"
+            * hasattr(data, "dataset")
         )
 
     def _arrays(self, name: str, inputs: Any, labels: Any) -> Records:
@@ -97,14 +98,11 @@ class Opener:
         return records
 
     def _folder(self, folder: Path, with_validation: bool) -> tuple[Records, Records | None]:
-        inside = subfolders(folder)
-        training = [path for name, path in inside.items() if name.lower() in _TRAINING_WORDS]
-        held = [path for name, path in inside.items() if name.lower() in _VALIDATION_WORDS]
-        # A class may be called "train" too, but then it holds images, not folders or arrays.
-        if training and (subfolders(training[0]) or _array_files(training[0])):
-            validation = self._folder(held[0], False)[0] if held and with_validation else None
-            return self._folder(training[0], False)[0], validation
-        files = {} if inside else _array_files(folder)
+        if parts := naming.split_folders(folder):
+            training, held = parts
+            main = self._folder(training, False)[0]
+            return main, self._folder(held, False)[0] if held and with_validation else None
+        files = {} if subfolders(folder) else naming.array_files(folder)
         if files:
             return self._named(str(folder), files, with_validation)
         if not self.labelled or len(self.feeds) > 1:
@@ -119,25 +117,27 @@ class Opener:
         if kind == "npz":
             return self._named(str(path), open_archive(path), with_validation)
         if kind is not None:
-            labels = _labels_beside(path) if self.labelled else None
+            labels = naming.labels_beside(path) if self.labelled else None
             return self._arrays(str(path), path, labels), None
-        if path.suffix.lower() in _TABLE_SUFFIXES:
+        suffix = path.suffix.lower()
+        if cause := wrong_contents(path):
+            raise InputError(f"cannot read {path}: {cause}")
+        if suffix in TABLE_SUFFIXES and not (self.raw and suffix == ".data"):
             from shohin.training.data.tables import TableRecords
 
             if len(self.feeds) > 1:
                 raise InputError(f"a table feeds one input, but the model has {len(self.feeds)}")
-            return TableRecords(path, self.labelled, self.label_columns, self.feature_order), None
-        if path.suffix.lower() == ".dat" or self.raw:
-            return _RawRecords(path, [feed.extents for feed in self.feeds] + [self.output]), None
-        raise InputError(
-            f"{path} is not a data set; expected a folder of class folders, "
-            "or a .npy, .npz, .csv, IDX or NNTrainer .dat file"
-        )
+            columns, order, width = self.label_columns, self.feature_order, self.feeds[0].width
+            return TableRecords(path, self.labelled, columns, order, width), None
+        if suffix == ".dat" or self.raw:
+            return RawRecords(path, [feed.extents for feed in self.feeds] + [self.output]), None
+        usual = "expected class folders, or a .npy, .npz, .csv, IDX or NNTrainer .dat file"
+        raise InputError(f"{path} is not a data set: {why_unreadable(path, usual)}")
 
     def _named(
         self, name: str, arrays: Mapping[str, Any], with_validation: bool
     ) -> tuple[Records, Records | None]:
-        main = self._part(name, arrays, ("", *_TRAINING_WORDS))
+        main = self._part(name, arrays, ("", *naming.TRAINING_WORDS))
         if main is None:
             inputs = " and ".join(repr(feed.spec.name) for feed in self.feeds)
             raise InputError(
@@ -145,54 +145,26 @@ class Opener:
                 + (" (or 'x')" if len(self.feeds) == 1 else "")
                 + (", and labels called 'y' or 'labels'" if self.labelled else "")
             )
-        return main, self._part(name, arrays, _VALIDATION_WORDS) if with_validation else None
+        return main, self._part(name, arrays, naming.VALIDATION_WORDS) if with_validation else None
 
     def _part(self, name: str, arrays: Mapping[str, Any], parts: Sequence[str]) -> Records | None:
         """The samples in arrays such as x and y, x_val and y_val, or train-images and -labels."""
-        by_key = {_key(key): array for key, array in arrays.items()}
-
-        def find(words: Sequence[str], part: str) -> Any:
-            keys = [key for word in words for key in (f"{word}_{part}", f"{part}_{word}")]
-            return next((by_key[_key(key)] for key in keys if _key(key) in by_key), None)
-
-        usual = _INPUT_WORDS if len(self.feeds) == 1 else ()
+        specs = [feed.spec for feed in self.feeds]
+        usual = naming.INPUT_WORDS if len(specs) == 1 else ()
+        unlabelled = None
         for part in parts:
-            inputs = [
-                find([feed.spec.name, *feed.spec.aliases, *usual], part) for feed in self.feeds
-            ]
-            labels = find(_LABEL_WORDS, part) if self.labelled else None
-            if all(each is not None for each in inputs) and self.labelled == (labels is not None):
-                named = {
-                    feed.spec.name: each for feed, each in zip(self.feeds, inputs, strict=True)
-                }
-                return self._arrays(name, named, labels)
+            inputs = {
+                spec.name: naming.find(arrays, [spec.name, *spec.aliases, *usual], part)
+                for spec in specs
+            }
+            labels = naming.find(arrays, naming.LABEL_WORDS, part) if self.labelled else None
+            if all(each is not None for each in inputs.values()):
+                if labels is not None or not self.labelled:
+                    return self._arrays(name, inputs, labels)
+                unlabelled = part
+        if unlabelled in naming.VALIDATION_WORDS:
+            _log.warning("%s has validation inputs, but no y_%s for them", name, unlabelled)
         return None
-
-
-class _RawRecords(Records):
-    """NNTrainer's files: each sample is its inputs and then its label, as float32."""
-
-    def __init__(self, path: Path, parts: Sequence[Extents | None]) -> None:
-        self.name = str(path)
-        if any(part is None or None in part for part in parts):
-            raise InputError(f"{path} has no header, so the model's shapes must all be fixed")
-        sizes = [math.prod(extent or 1 for extent in part or ()) for part in parts]
-        file = DiskBytes(path)
-        count, rest = divmod(file.size, 4 * sum(sizes))
-        if rest:
-            raise InputError(
-                f"{path} has {file.size} bytes, which is not a whole number of samples "
-                f"of {' + '.join(map(str, sizes))} float32 values"
-            )
-        self._rows = DiskArray(self.name, file, 0, (count, sum(sizes)), np.dtype("<f4"))
-        self._cuts = np.cumsum(sizes[:-1])
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def read(self, index: int) -> tuple[list[Any], Any]:
-        *inputs, label = np.split(self._rows[index], self._cuts)
-        return inputs, label
 
 
 def _rows(given: Any) -> Indexable:
@@ -206,31 +178,3 @@ def _rows(given: Any) -> Indexable:
 
 def _whole(rows: Indexable) -> Any:
     return rows.whole() if isinstance(rows, DiskArray) else as_array(rows)
-
-
-def _key(name: str) -> str:
-    name = re.sub(r"\.npy$|[-.]idx\d-\w+(\.gz)?$", "", name.lower())
-    return name.replace("-", "_").strip("_")
-
-
-def _array_files(folder: Path) -> dict[str, Path]:
-    names = sorted(entry.name for entry in entries(folder) if _ARRAY_NAME.fullmatch(entry.name))
-    return {name: folder / name for name in names}
-
-
-def _labels_beside(path: Path) -> Path:
-    """The file named like this one but for labels: y_train.npy beside x_train.npy."""
-    key, files = _key(path.name), _array_files(path.parent)
-    wanted = [
-        re.sub(rf"(?<![a-z]){word}(?![a-z])", label, key)
-        for label in _LABEL_WORDS
-        for word in _INPUT_WORDS
-    ]
-    by_key = {_key(name): file for name, file in files.items()}
-    for name in [*wanted, f"{key}_labels"]:
-        if name != key and name in by_key:
-            return by_key[name]
-    raise InputError(
-        f"found no labels beside {path}: name the files alike, as in x.npy and y.npy, "
-        "or give both (--labels FILE, or a pair of paths)"
-    )

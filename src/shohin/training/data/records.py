@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -94,6 +95,32 @@ class ComputedRecords(Records):
             if len(item) == len(self._specs) + 1:
                 return list(item[:-1]), item[-1]
         raise InputError(f"expected a pair (x, y), found {type(item).__name__}")
+
+
+class RawRecords(Records):
+    """NNTrainer's files: each sample is its inputs and then its label, as float32."""
+
+    def __init__(self, path: Path, parts: Sequence[tuple[int | None, ...] | None]) -> None:
+        self.name = str(path)
+        if any(part is None or None in part for part in parts):
+            raise InputError(f"{path} has no header, so the model's shapes must all be fixed")
+        sizes = [math.prod(extent or 1 for extent in part or ()) for part in parts]
+        file = DiskBytes(path)
+        count, rest = divmod(file.size, 4 * sum(sizes))
+        if rest:
+            raise InputError(
+                f"{path} has {file.size} bytes, which is not a whole number of samples "
+                f"of {' + '.join(map(str, sizes))} float32 values"
+            )
+        self._rows = DiskArray(self.name, file, 0, (count, sum(sizes)), np.dtype("<f4"))
+        self._cuts = np.cumsum(sizes[:-1])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, index: int) -> tuple[list[Any], Any]:
+        *inputs, label = np.split(self._rows[index], self._cuts)
+        return inputs, label
 
 
 def in_model_order(inputs: Any, specs: Sequence[TensorSpec]) -> list[Any]:

@@ -1,0 +1,32 @@
+"""Files that people give as data, and what to do with each, since Shohin cannot read them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_BY_START = {
+    rb"\Z": "it is empty",
+    rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+    rb"(?i)\s*<(!doctype html|html)": "it is a web page, perhaps from a download that failed",
+    rb"(?s).{4}ftyp(hei|hev|mif1)": "it is a HEIC photo; convert it to JPEG",
+}
+_BY_SUFFIX = {
+    (".xlsx", ".xls", ".ods", ".numbers"): 'it is a spreadsheet; save it as "CSV UTF-8"',
+    (".parquet", ".feather", ".arrow", ".json", ".jsonl"): "save it as CSV",
+    (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"): "it is an archive; unpack it",
+    (".pt", ".pth", ".pkl", ".pickle", ".h5", ".hdf5", ".mat"): "save its arrays with numpy.savez",
+    (".npy", ".npz"): "it is not what numpy.save or numpy.savez writes",
+}
+
+
+def wrong_contents(path: Path) -> str | None:
+    """What the file is, where its first bytes show that it is not what its name says."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    return next((cause for pattern, cause in _BY_START.items() if re.match(pattern, start)), None)
+
+
+def why_unreadable(path: Path, otherwise: str) -> str:
+    by_suffix = (cause for suffixes, cause in _BY_SUFFIX.items() if path.suffix.lower() in suffixes)
+    return wrong_contents(path) or next(by_suffix, otherwise)
