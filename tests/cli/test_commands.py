@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,27 @@ def test_run_on_arrays(name, rows):
     assert_allclose(np.load("arrays.npz")["output"], expected, atol=1e-5)
 
 
+def test_run_takes_the_folders_and_tables_that_fit_takes():
+    singly = shohin(f"run pictures.onnx {' '.join(f'photos/red/{n}.png' for n in range(8))}")
+    assert shohin("run pictures.onnx photos/red").stdout == singly.stdout
+    np.savetxt("blobs.csv", np.c_[X, Y], delimiter=",", header="a,b,c,d,label")
+    lines = shohin("run table.onnx blobs.csv -o table.npz --top 2").stdout.splitlines()
+    session = onnxruntime.InferenceSession("table.onnx")
+    expected = [session.run(None, {"input": row[None]})[0][0] for row in X]
+    assert_allclose(np.load("table.npz")["output"], expected, atol=1e-5)
+    assert lines[0].startswith(f"blobs.csv, line 2: class {expected[0].argmax()} (")
+    np.savez("named.npz", input=X, labels=Y, input_val=X)
+    assert "[45, 3]" in shohin("run table.onnx named.npz").stdout
+
+
+def test_an_export_may_replace_the_model_but_not_a_device_and_keeps_its_format():
+    write_model("own.tflite")
+    warned = shohin("fit own.tflite blobs.npz -o own.tflite").stderr
+    assert "own.tflite will not be TFLite" in warned
+    os.mkfifo("pipe")
+    assert "not an ordinary file" in shohin("fit table.onnx blobs.npz -o pipe", 1).stderr
+
+
 def test_inspect():
     text = shohin("inspect table.onnx --parameters").stdout
     for part in ("input: float32 [1, 4]", "2 Gemm", "131 in 4 tensors", "head.weight    [3, 16]"):
@@ -171,6 +193,15 @@ def test_the_demo_learns_within_its_budget():
         ("run table.onnx table.onnx", 1, "cannot read the image table.onnx"),
         ("run pictures.onnx rows.npy", 1, "rows.npy: input 'input' takes samples of shape"),
         ("run table.onnx row.npy --normalize imagenet", 1, "--normalize is for images"),
+        ("run row.npy table.onnx", 1, "put table.onnx before row.npy"),
+        ("fit photos pictures.onnx -o o.onnx", 1, "put pictures.onnx before photos"),
+        ("run table.onnx input=row.npy -o ./row.npy", 1, "also reads it"),
+        ("fit table.onnx blobs.npz -o blobs.npz", 1, "also reads it"),
+        ("fit table.onnx blobs.npz -o o.onnx --report o.onnx", 1, "also writes it"),
+        ("plan table.onnx --report table.onnx", 1, "also reads it"),
+        ("bench table.onnx --trace table.onnx", 1, "also reads it"),
+        ("fit table.onnx absent.npz -o /proc/o.onnx", 1, "cannot write /proc/o.onnx"),
+        ("fit pictures.onnx photos --labels answers.npy -o o.onnx", 1, "photos is a folder"),
         ("fit table.onnx blobs.npz -o no/such.onnx", 1, "there is no folder"),
         ("fit table.onnx blobs.npz -o o.onnx --val half", 1, "neither a fraction nor a file"),
         ("fit table.onnx blobs.npz -o o.onnx --val 20", 1, "a fraction below 1"),
@@ -186,11 +217,14 @@ def test_errors_go_to_standard_error(line, status, message):
     assert not Path("o.onnx").exists()
 
 
-def test_a_terminal_gets_a_progress_bar():
+def test_a_terminal_gets_a_progress_bar_that_fits_it():
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 50))
     line = ["fit", "table.onnx", "blobs.npz", "-o", "bar.onnx", "--epochs", "1"]
     subprocess.run([*COMMAND, *line], stderr=theirs, stdout=subprocess.DEVNULL, check=True)
-    assert re.search(r"Epoch 1/1 +\[#+-*\].*loss", os.read(ours, 1 << 16).decode())
+    shown = re.sub(r"\x1b\[[?\d]*\w", "", os.read(ours, 1 << 16).decode())
+    assert re.search(r"Epoch 1/1 +\[#+-*\].*loss", shown)
+    assert max(map(len, shown.splitlines())) < 50
     os.close(ours)
     os.close(theirs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import signal
+import sys
 from typing import Any
 
 import click
@@ -14,6 +15,7 @@ from shohin.cli.demo import demo
 from shohin.cli.fit import fit
 from shohin.cli.inspect import inspect
 from shohin.cli.plan import plan
+from shohin.cli.progress import ERASE_LINE
 from shohin.cli.run import run
 from shohin.cli.terminal import printable
 from shohin.errors import ShohinError
@@ -23,7 +25,8 @@ __all__ = ["main"]
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"Warning: {printable(record.getMessage())}", err=True)
+        erase = ERASE_LINE if sys.stderr.isatty() else ""  # It may show some progress.
+        click.echo(f"{erase}Warning: {printable(record.getMessage())}", err=True)
 
 
 class _Commands(click.Group):

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-from shohin.cli import options
+from shohin.cli import options, paths
 from shohin.cli.progress import Bar
-from shohin.cli.terminal import check_writable, duration, mebibytes, say, say_json, table
+from shohin.cli.terminal import duration, mebibytes, say, say_json, table
 from shohin.errors import InputError
 from shohin.specs import Array, Shape, TensorSpec, format_shape
 
@@ -51,10 +51,9 @@ def bench(
     from shohin.runtime.memory import peak_resident
     from shohin.runtime.pool import thread_count
 
-    check_writable(trace)
-    threads, bar = thread_count(threads), Bar()
-    try:
-        bar.wait("Compiling")
+    paths.check_outputs([trace], [model])
+    threads = thread_count(threads)
+    with Bar("Compiling") as bar:
         began = time.perf_counter()
         loaded = load(model, threads=threads)
         loading = time.perf_counter() - began
@@ -78,8 +77,6 @@ def bench(
 
             result["peak_operations_per_second"] = peak_operations(threads)
             result["kernels"] = [asdict(step) for step in steps]
-    finally:
-        bar.clear()
     if trace is not None:
         trace.write_text(json.dumps({"traceEvents": _trace_events(steps)}))
     if as_json:
@@ -165,16 +162,7 @@ def _trace_events(steps: Sequence[StepTime]) -> list[dict[str, Any]]:
     for step in steps:
         details = {"kernel": step.kernel, "nodes": step.origins, "operations": step.operations}
         name, length = step.origins[0] if step.origins else step.kernel, step.seconds * 1e6
-        events.append(
-            {
-                "name": name,
-                "ph": "X",
-                "ts": clock,
-                "dur": length,
-                "pid": 1,
-                "tid": 1,
-                "args": details,
-            }
-        )
+        timing = {"ph": "X", "ts": clock, "dur": length, "pid": 1, "tid": 1}
+        events.append({"name": name, **timing, "args": details})
         clock += length
     return events

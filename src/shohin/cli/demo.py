@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from shohin.cli import options
+from shohin.cli import options, paths
 from shohin.cli.progress import Progress
 from shohin.cli.terminal import check_writable, duration, mebibytes, say
 
@@ -25,27 +25,27 @@ def demo(output: Path | None, memory: str, threads: int | None) -> None:
     from shohin.training.optimizers import AdamW
     from shohin.training.trainer import Trainer
 
-    check_writable(output)
+    if output is not None:
+        check_writable(output)
+        paths.check_export(output, "ONNX")
     say("A small network has learnt seven kinds of clothes, and has never seen a shoe.")
     say("The images are from Fashion-MNIST, by Zalando Research (MIT licence).\n")
     progress, unseen = Progress(), _FILES / "shoes-unseen.npz"
-    try:
-        with Trainer(
-            _FILES / "clothes.onnx",
-            optimizer=AdamW(_RATE),
-            classes=3,
-            memory=memory,
-            threads=threads,
-            schedule="cosine",
-        ) as trainer:
-            progress.bar.wait("Compiling")
-            before = trainer.evaluate(unseen)
-            trainer.fit(_FILES / "shoes-train.npz", _EPOCHS, callback=progress)
-            after = trainer.evaluate(unseen)
-            if output is not None:
-                trainer.export(output)
-    finally:
-        progress.bar.clear()
+    trainer = Trainer(
+        _FILES / "clothes.onnx",
+        optimizer=AdamW(_RATE),
+        classes=3,
+        memory=memory,
+        threads=threads,
+        schedule="cosine",
+    )
+    with progress.bar, trainer:
+        progress.bar.wait("Compiling")
+        before = trainer.evaluate(unseen)
+        trainer.fit(_FILES / "shoes-train.npz", _EPOCHS, callback=progress)
+        after = trainer.evaluate(unseen)
+        if output is not None:
+            trainer.export(output)
     say(
         f"\nAccuracy on {after.samples} unseen images: "
         f"{before.accuracy:.1%} before, {after.accuracy:.1%} after"

@@ -53,11 +53,12 @@ normalize_option = click.option(
     help="For images: none (0..1), imagenet, symmetric (-1..1), bytes (0..255) or MEAN/DEVIATION."
     "  [default: as the model's metadata says, else none]",
 )
-report_option = click.option(
-    "--report", type=NEW_FILE, metavar="FILE.html", help="Also write a page of charts."
-)
 
 _TRAINING_OPTIONS = [
+    model_argument,
+    click.argument("data", type=PATH, required=False),
+    click.option("-o", "--output", type=PATH, help="The model that fit writes."),
+    click.option("--overwrite", is_flag=True, help="With no -o, replace an INI file's weights."),
     click.option("--epochs", type=COUNT, metavar="N", help="Passes over the data.  [default: 3]"),
     click.option("--batch-size", type=COUNT, metavar="N", help="Samples a step.  [default: 8]"),
     click.option(
@@ -123,12 +124,15 @@ _TRAINING_OPTIONS = [
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="[default: 0]"),
     threads_option,
-    report_option,
+    click.option(
+        "--report", type=NEW_FILE, metavar="FILE.html", help="Also write a page of charts."
+    ),
     json_option,
 ]
 
 
 def training_options(command: _Command) -> _Command:
+    """The command line of `fit`. Those that a command does not take itself go to `make_trainer`."""
     for option in reversed(_TRAINING_OPTIONS):
         command = option(command)
     return command
@@ -189,4 +193,9 @@ def data_and_validation(data: Path | None, labels: Path | None, val: str | None)
             raise InputError(f"--val is {val!r}, which is neither a fraction nor a file") from None
     if data is None and (labels is not None or isinstance(validation, str)):
         raise click.UsageError("--labels and --val FILE need DATA")
+    if labels is not None and data is not None and data.is_dir():
+        raise InputError(
+            f"--labels is for a .npy or IDX file, and {data} is a folder; "
+            "a CSV file of image paths and labels can be DATA itself"
+        )
     return data if labels is None else (data, labels), validation

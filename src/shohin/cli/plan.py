@@ -7,21 +7,16 @@ from typing import Any
 
 import click
 
-from shohin.cli import options
+from shohin.cli import options, paths
 from shohin.cli.progress import Bar
-from shohin.cli.terminal import check_writable, say, say_json
+from shohin.cli.terminal import say, say_json
 
 
 @click.command(short_help="Will it train here, in how much memory, and what blocks it?")
-@options.model_argument
-@click.argument("data", type=options.PATH, required=False)
-@click.option("-o", "--output", hidden=True, expose_value=False)
-@click.option("--overwrite", is_flag=True, hidden=True, expose_value=False)
 @options.training_options
 def plan(
     model: Path,
     data: Path | None,
-    epochs: int | None,
     val: str | None,
     labels: Path | None,
     report: Path | None,
@@ -33,19 +28,19 @@ def plan(
     It takes any command line of fit, and trains nothing. With DATA, it checks every sample, and
     plans for that data's classes and shapes.
     """
-    check_writable(report)
+    for name in ("output", "overwrite", "epochs"):  # They change nothing in a plan.
+        del settings[name]
+    paths.check_model_comes_first(model, [data])
+    paths.check_outputs([report], [model, data, labels, val])
     samples, validation = options.data_and_validation(data, labels, val)
-    bar = Bar()
-    bar.wait("Planning")
-    try:
-        with options.make_trainer(model, **settings) as trainer:
-            planned = trainer.plan_for(samples, validation)
-            if report is not None:
-                from shohin.cli.report import write_plan_report
+    with Bar("Reading the model") as bar, options.make_trainer(model, **settings) as trainer:
+        bar.wait("Planning" if data is None else "Checking the data, and planning")
+        planned = trainer.plan_for(samples, validation)
+        if report is not None:
+            from shohin.cli.report import write_plan_report
 
-                write_plan_report(report, model, trainer)
-    finally:
-        bar.clear()
+            bar.wait("Writing the report")
+            write_plan_report(report, model, trainer)
     if as_json:
         say_json(planned.as_dict())
     else:

@@ -2,37 +2,59 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import click
 
-from shohin.cli.terminal import duration, printable, say, say_json
+from shohin.cli.terminal import duration, mebibytes, printable, say, say_json
 
+ERASE_LINE = "\r\x1b[K"
 _REDRAW_SECONDS = 0.1
+_WIDEST_BAR = 24
+_FIGURES_WIDTH = 24  # The brackets, the percentage, the time left and the gaps between them.
 _CURVE_POINTS = 400
 
 
 class Bar:
     """One line of progress on standard error, if that is a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, waiting_for: str | None = None) -> None:
         self._stack = ExitStack()
         self._bar: Any = None
         self._label: str | None = None
         self._drawn_at = 0.0
         self._visible = sys.stderr.isatty()
+        if waiting_for is not None:
+            self.wait(waiting_for)
+
+    def __enter__(self) -> Bar:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
 
     def show(self, label: str, done: int, total: int, note: str = "") -> None:
         if not self._visible:
             return
         if label != self._label:
             self.clear()
+            # A line that wraps cannot be drawn over, and would fill the terminal.
+            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            width = min(_WIDEST_BAR, columns // 8 if columns < 80 else columns // 5)
+            room = max(0, columns - len(label) - width - _FIGURES_WIDTH)
             bar: Any = click.progressbar(
-                length=total, label=label, file=sys.stderr, item_show_func=_same, width=24
+                length=total,
+                label=label,
+                file=sys.stderr,
+                item_show_func=lambda text: str(text)[:room] if text and room else None,
+                width=width,
             )
             self._bar, self._label = self._stack.enter_context(bar), label
         elif done < total and time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
@@ -46,19 +68,16 @@ class Bar:
         """For work of unknown length."""
         self.clear()
         if self._visible:
-            click.echo(f"{label}...\r", err=True, nl=False)
+            self._label = f"{label}..."
+            click.echo(f"{self._label}\r", err=True, nl=False)
 
     def clear(self) -> None:
         if self._bar is not None:
             self._stack.close()  # It ends its line, so go back up to erase that.
             click.echo("\x1b[A", err=True, nl=False)
-        if self._visible:
-            click.echo("\r\x1b[K", err=True, nl=False)
+        if self._label is not None:
+            click.echo(ERASE_LINE, err=True, nl=False)
         self._bar = self._label = None
-
-
-def _same(note: str | None) -> str | None:
-    return note
 
 
 class Progress:
@@ -84,6 +103,7 @@ class Progress:
             self._remember(event)
         if self._as_json:
             if event.get("done") == event.get("total"):  # Not a line for every sample.
+                self.bar.clear()
                 say_json(event)
         elif kind in ("checking", "validating"):
             self.bar.show(kind.capitalize(), event["done"], event["total"])
@@ -92,10 +112,28 @@ class Progress:
         elif kind == "step":
             length = event["steps"] // self.start["epochs"]
             label = f"Epoch {event['epoch']}/{self.start['epochs']}"
-            self.bar.show(label, (event["step"] - 1) % length + 1, length, scores(event))
+            self.bar.show(label, (event["step"] - 1) % length + 1, length, _scores(event))
         elif kind in ("start", "epoch", "stopped"):
             self.bar.clear()
             self._announce(kind, event)
+
+    def finish(self, paths: Sequence[Path], best: int | None, test: dict[str, Any] | None) -> None:
+        """Say what was written, with the best epoch's number and the scores on any test data."""
+        from shohin.runtime.memory import peak_resident
+
+        step, peak = self.step_seconds, peak_resident()
+        if self._as_json:
+            if test is not None:
+                say_json({"event": "test", "loss": test["loss"], "accuracy": test["accuracy"]})
+            done = {"best_epoch": best, "step_seconds": step, "peak_bytes": peak}
+            say_json({"event": "done", "path": str(paths[0]), **done})
+            return
+        if test is not None:
+            say(f"Test: {_scores(test)}")
+        written = " and ".join(map(str, paths))
+        say(f"Wrote {written}" + (f", with the weights of epoch {best}" if best else ""))
+        opening = f"Step time {duration(step)}, peak" if step else "Peak"
+        say(f"{opening} memory {mebibytes(peak)}")
 
     def _announce(self, kind: str, event: dict[str, Any]) -> None:
         if kind == "start":
@@ -103,9 +141,9 @@ class Progress:
             if event["resumed_from"]:
                 say(f"Resumed at step {event['step']} of {event['steps']}: {event['resumed_from']}")
         elif kind == "epoch":
-            line = f"Epoch {event['epoch']}/{event['epochs']}: {scores(event)}"
+            line = f"Epoch {event['epoch']}/{event['epochs']}: {_scores(event)}"
             if event["validation_loss"] is not None:
-                line += f"; validation {scores(event, 'validation_')}"
+                line += f"; validation {_scores(event, 'validation_')}"
             say(f"{line} ({duration(event['seconds'])})")
         else:
             where = f"step {event['step']} of {event['steps']}"
@@ -120,7 +158,7 @@ class Progress:
             self._losses = (0.0, 0)
 
 
-def scores(figures: dict[str, Any], prefix: str = "") -> str:
+def _scores(figures: dict[str, Any], prefix: str = "") -> str:
     accuracy = figures[f"{prefix}accuracy"]
     return f"loss {figures[f'{prefix}loss']:.4f}" + (
         "" if accuracy is None else f", accuracy {accuracy:.1%}"

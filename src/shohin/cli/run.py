@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 
-from shohin.cli import options
-from shohin.cli.terminal import check_writable, say, say_json
+from shohin.cli import options, paths
+from shohin.cli.progress import Bar
+from shohin.cli.terminal import say, say_json
 from shohin.errors import InputError
 from shohin.specs import Array, Shape, TensorSpec, format_shape
 
@@ -20,13 +22,11 @@ if TYPE_CHECKING:
 _VALUES_SHOWN = 12
 
 
-@click.command(short_help="Run a model on images or arrays.")
+@click.command(short_help="Run a model on images, arrays or a table.")
 @options.model_argument
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @click.option("-o", "--output", type=options.NEW_FILE, metavar="OUT.npz", help="Save the outputs.")
-@click.option(
-    "--top", type=options.COUNT, default=1, metavar="N", help="Classes to show.  [default: 1]"
-)
+@click.option("--top", type=options.COUNT, metavar="N", help="Classes to show.  [default: 1]")
 @options.shape_option
 @options.normalize_option
 @options.threads_option
@@ -35,34 +35,43 @@ def run(
     model: Path,
     inputs: tuple[str, ...],
     output: Path | None,
-    top: int,
+    top: int | None,
     shapes: Sequence[tuple[str | None, Shape]],
     normalize: str | None,
     threads: int | None,
     as_json: bool,
 ) -> None:
-    """Run MODEL on each INPUT: an image, a .npy file, or a .npz file of arrays by input name.
+    """Run MODEL on each INPUT: an image, a folder of them, or a .csv, .npy or .npz file.
 
-    For a model with several inputs, give one .npz file, or a file for each input: in the model's
-    order, or as NAME=FILE. Images are prepared as they were when Shohin fine-tuned the model.
+    For a model with several inputs, give a .npz file of arrays by input name, or a file for each
+    input: in the model's order, or as NAME=FILE. Images are prepared as they were when Shohin
+    fine-tuned the model.
     """
     from shohin.cli.feeding import Feeder
     from shohin.model import load
     from shohin.training.metadata import Usage
 
-    check_writable(output)
-    loaded = load(model, threads=threads)
-    usage = Usage.from_metadata(loaded.metadata)
-    feeder = Feeder(loaded.inputs, usage, options.named_shapes(shapes, loaded.inputs), normalize)
+    paths.check_model_comes_first(model, inputs)
+    paths.check_outputs([output], [model, *inputs, *(each.partition("=")[2] for each in inputs)])
     kept: list[dict[str, Array]] = []
-    for call in feeder.calls(inputs):
-        results = _joined([loaded.run(piece) for piece in call.pieces])
-        ranked = None
-        if call.pictures or usage.class_names:
-            ranked = _ranked(results, loaded.outputs, usage, top)
-        _show(call.name, results, ranked, as_json, usage.loss != "mse")
-        if output is not None:
-            kept.append(results)
+    with Bar("Compiling") as bar:
+        loaded = load(model, threads=threads)
+        usage = Usage.from_metadata(loaded.metadata)
+        named = options.named_shapes(shapes, loaded.inputs)
+        for done, call in enumerate(
+            Feeder(loaded.inputs, usage, named, normalize).calls(inputs), 1
+        ):
+            results = _joined([loaded.run(piece) for piece in call.pieces])
+            ranked = None
+            if call.pictures or usage.class_names or top:
+                ranked = _ranked(results, loaded.outputs, usage, top or 1)
+            bar.clear()
+            if top and ranked is None and done == 1:
+                logging.getLogger("shohin").warning("--top needs an output of class scores")
+            _show(call.name, results, ranked, as_json, usage.loss != "mse")
+            bar.wait(f"Running, with {done} done")
+            if output is not None:
+                kept.append(results)
     if output is not None:
         _save(output, _joined(kept))
 

@@ -63,8 +63,14 @@ def check_writable(path: Path | None) -> None:
     """Find out before the work, not after it."""
     if path is None:
         return
+    import tempfile
+
     folder = path.absolute().parent
     if not folder.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {folder}")
-    if not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {path}: the folder {folder} is read-only")
+    if os.path.exists(path) and not os.path.isfile(path) and os.access(path, os.W_OK):
+        return  # A pipe, a device or a folder, whose parent does not matter.
+    try:
+        tempfile.TemporaryFile(dir=folder).close()  # Permissions alone do not tell, least for root.
+    except OSError as error:
+        raise InputError(f"cannot write {path} in {folder}: {error.strerror}") from None

@@ -1,0 +1,50 @@
+"""Slips in a command's paths, found before the work and before anything is overwritten."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from shohin.cli.terminal import check_writable
+from shohin.errors import InputError
+
+_MODEL_FORMATS = {
+    ".onnx": "ONNX",
+    ".tflite": "TFLite",
+    ".circle": "Circle",
+    ".xml": "OpenVINO",
+    ".ini": "NNTrainer",
+}
+
+
+def check_model_comes_first(model: Path, others: Iterable[Path | str | None]) -> None:
+    if model.suffix.lower() not in _MODEL_FORMATS:
+        for other in filter(None, others):
+            if Path(other).suffix.lower() in _MODEL_FORMATS:
+                raise InputError(f"the model comes first: put {other} before {model}")
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
+    """Each output can be written, and is neither an input nor another output."""
+    taken = {os.path.realpath(path): "reads" for path in inputs if path}
+    for path in filter(None, outputs):
+        check_writable(path)
+        if use := taken.get(os.path.realpath(path)):
+            raise InputError(f"cannot write {path}: this command also {use} it")
+        taken[os.path.realpath(path)] = "writes"
+
+
+def check_export(path: Path, model_format: str) -> None:
+    """An export is renamed into place, which would replace a device such as /dev/null."""
+    if path.exists() and not path.is_file() and not path.is_dir():
+        raise InputError(f"cannot write {path}: it is not an ordinary file")
+    named = _MODEL_FORMATS.get(path.suffix.lower())
+    if named is not None and named not in model_format:
+        logging.getLogger("shohin").warning(
+            "%s will not be %s: a model is written in its own format (%s)",
+            path,
+            named,
+            model_format,
+        )
