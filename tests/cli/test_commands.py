@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from shohin.cli import main
+from shohin.cli import charts, main
 from shohin.training.optimizers import SGD
 from shohin.training.trainer import Trainer
 from tests.training.support import blobs, write_model, write_photos
@@ -162,8 +162,17 @@ def test_the_report_is_one_page_and_escapes_names(tmp_path):
     ]
     assert "&lt;img src=x&gt;" in page
     assert "Budget, 65536.0 MiB" in page
+    assert "The arena alone" in page
     assert not re.search("<img|<script|<link|http|url", page)
     assert sum(map(int, re.findall(r'\)">(\d+)</td>', page))) == 6
+
+
+def test_a_confusion_matrix_loses_no_sample_and_tames_names():
+    counts = {(0, 0): 3, (0, 5): 2, (0, 7): 4, (1, 0): 1}
+    table = charts.matrix(counts, {0: "a" * 99 + "z", 1: "\u202eturned"})
+    assert re.findall(r'\)">(\d*)</td>', table) == ["3", "", "6", "1", "", ""]
+    assert ">aaaaaaaaaaa…aaaaaaaaaaz<" in table
+    assert "\u202e" not in table
 
 
 def test_bench_profiles_and_traces():
@@ -227,6 +236,17 @@ def test_a_terminal_gets_a_progress_bar_that_fits_it():
     assert max(map(len, shown.splitlines())) < 50
     os.close(ours)
     os.close(theirs)
+
+
+def test_a_closed_error_stream_and_a_narrow_encoding_do_no_harm():
+    np.save("猫.npy", X[0])
+    done = subprocess.run(
+        [*COMMAND, "run", "table.onnx", "猫.npy"],
+        stdout=subprocess.PIPE,
+        env={**os.environ, "PYTHONIOENCODING": "latin-1"},
+        preexec_fn=lambda: os.close(2),
+    )
+    assert done.stdout.startswith(rb"\u732b.npy: output")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

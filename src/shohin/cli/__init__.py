@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import signal
 import sys
@@ -15,7 +16,7 @@ from shohin.cli.demo import demo
 from shohin.cli.fit import fit
 from shohin.cli.inspect import inspect
 from shohin.cli.plan import plan
-from shohin.cli.progress import ERASE_LINE
+from shohin.cli.progress import ERASE_LINE, on_terminal
 from shohin.cli.run import run
 from shohin.cli.terminal import printable
 from shohin.errors import ShohinError
@@ -25,7 +26,7 @@ __all__ = ["main"]
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        erase = ERASE_LINE if sys.stderr.isatty() else ""  # It may show some progress.
+        erase = ERASE_LINE if on_terminal() else ""  # It may show some progress.
         click.echo(f"{erase}Warning: {printable(record.getMessage())}", err=True)
 
 
@@ -33,6 +34,8 @@ class _Commands(click.Group):
     """Turns the errors that users can cause into a message and exit status 1."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
+            sys.stdout.reconfigure(errors="backslashreplace")
         logger, handler = logging.getLogger("shohin"), _Warnings()
         logger.addHandler(handler)
         try:

@@ -7,13 +7,12 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
-from shohin.cli.terminal import duration, mebibytes, printable, say, say_json
+from shohin.cli.terminal import duration, loss_text, mebibytes, printable, say, say_json
 
 ERASE_LINE = "\r\x1b[K"
 _REDRAW_SECONDS = 0.1
@@ -22,15 +21,18 @@ _FIGURES_WIDTH = 24  # The brackets, the percentage, the time left and the gaps 
 _CURVE_POINTS = 400
 
 
+def on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()  # A service may have closed it.
+
+
 class Bar:
     """One line of progress on standard error, if that is a terminal."""
 
     def __init__(self, waiting_for: str | None = None) -> None:
-        self._stack = ExitStack()
         self._bar: Any = None
         self._label: str | None = None
         self._drawn_at = 0.0
-        self._visible = sys.stderr.isatty()
+        self._visible = on_terminal()
         if waiting_for is not None:
             self.wait(waiting_for)
 
@@ -48,15 +50,17 @@ class Bar:
             # A line that wraps cannot be drawn over, and would fill the terminal.
             columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             width = min(_WIDEST_BAR, columns // 8 if columns < 80 else columns // 5)
-            room = max(0, columns - len(label) - width - _FIGURES_WIDTH)
+            room = columns - len(label) - width - _FIGURES_WIDTH
             bar: Any = click.progressbar(
                 length=total,
                 label=label,
                 file=sys.stderr,
-                item_show_func=lambda text: str(text)[:room] if text and room else None,
+                item_show_func=lambda note: _fitted(str(note or ""), room),
                 width=width,
             )
-            self._bar, self._label = self._stack.enter_context(bar), label
+            # Noted before it is drawn, so that Ctrl-C just then still brings the cursor back.
+            self._bar, self._label = bar, label
+            bar.__enter__()
         elif done < total and time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
             return
         self._drawn_at = time.monotonic()
@@ -73,11 +77,16 @@ class Bar:
 
     def clear(self) -> None:
         if self._bar is not None:
-            self._stack.close()  # It ends its line, so go back up to erase that.
+            self._bar.render_finish()  # It ends its line, so go back up to erase that.
             click.echo("\x1b[A", err=True, nl=False)
         if self._label is not None:
             click.echo(ERASE_LINE, err=True, nl=False)
         self._bar = self._label = None
+
+
+def _fitted(note: str, room: int) -> str | None:
+    """The note, or its first figure, or nothing."""
+    return next((part for part in (note, note.split(",")[0]) if 0 < len(part) <= room), None)
 
 
 class Progress:
@@ -112,7 +121,10 @@ class Progress:
         elif kind == "step":
             length = event["steps"] // self.start["epochs"]
             label = f"Epoch {event['epoch']}/{self.start['epochs']}"
-            self.bar.show(label, (event["step"] - 1) % length + 1, length, _scores(event))
+            done = (event["step"] - 1) % length + 1
+            self.bar.show(label, done, length, _scores(event))
+            if done == length and self.start["validation_samples"]:
+                self.bar.wait("Validating")  # The first time, it compiles.
         elif kind in ("start", "epoch", "stopped"):
             self.bar.clear()
             self._announce(kind, event)
@@ -160,7 +172,7 @@ class Progress:
 
 def _scores(figures: dict[str, Any], prefix: str = "") -> str:
     accuracy = figures[f"{prefix}accuracy"]
-    return f"loss {figures[f'{prefix}loss']:.4f}" + (
+    return f"loss {loss_text(figures[f'{prefix}loss'])}" + (
         "" if accuracy is None else f", accuracy {accuracy:.1%}"
     )
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from shohin.cli import charts
 from shohin.cli.progress import Progress
-from shohin.cli.terminal import duration, mebibytes, printable
+from shohin.cli.terminal import duration, loss_text, mebibytes, printable
 from shohin.runtime.memory import peak_resident
 from shohin.runtime.workspace import StepTime
-from shohin.training.memory import MEBIBYTE
 from shohin.training.plan import Plan
 from shohin.training.results import Evaluation, History
 from shohin.training.trainer import Trainer
 
 _MOST_LAYERS = 25
-_MOST_CLASSES = 30
+_MOST_CLASSES = 20  # As many columns as the page is wide.
+_VISIBLE_SHARE = 0.2  # An arena smaller than this share of the chart gets a second one.
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 920px; margin: 2em auto; padding: 0 1em }
@@ -29,7 +29,8 @@ dl { display: flex; flex-wrap: wrap; gap: .8em 2.5em } dt { opacity: .7; font-si
 dd { margin: 0; font-size: 1.3em }
 svg { width: 100%; display: block } text { font-size: 12px; fill: currentColor }
 .grid { stroke: var(--faint) } .limit { stroke: currentColor; stroke-dasharray: 6 4 }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(300px, 1fr)); gap: 20px }
+.pair { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)) }
+.pair { gap: 20px } .wide svg { min-width: 640px }
 .legend { display: flex; flex-wrap: wrap; gap: 0 1.2em; justify-content: center; font-size: 13px }
 i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 table { border-collapse: collapse; width: 100%; font-size: 13px }
@@ -37,9 +38,9 @@ th { font-weight: normal; text-align: left; overflow-wrap: anywhere }
 td { text-align: right; white-space: nowrap; padding: 1px .8em; font-variant-numeric: tabular-nums }
 .bar { width: 40% } .bar div { height: .9em; background: #0072b2 }
 .matrix { width: auto } .matrix th { white-space: nowrap; padding: .3em .6em; text-align: right }
-.matrix tr:first-child th { vertical-align: bottom; text-align: center }
-.matrix span { writing-mode: vertical-rl; rotate: 180deg }
-.matrix tr + tr td { border: 1px solid var(--faint); text-align: center; height: 2.4em }
+.matrix tr:first-child th { vertical-align: bottom; text-align: center; min-width: 1.6em }
+.matrix tr:first-child span { writing-mode: vertical-rl; rotate: 180deg }
+.matrix tr + tr td { border: 1px solid var(--faint); text-align: center; padding: .5em }
 """
 
 
@@ -58,7 +59,7 @@ def write_fit_report(
 ) -> None:
     result, plan = trainer._session.evaluate_last_fit(), trainer.plan
     part = "validation" if history.best else "training"
-    figures = [(f"{part.capitalize()} loss", f"{result.loss:.4f}")]
+    figures = [(f"{part.capitalize()} loss", loss_text(result.loss))]
     if result.accuracy is not None:
         figures.insert(0, (f"{part.capitalize()} accuracy", f"{result.accuracy:.1%}"))
     if history.best is not None:
@@ -95,12 +96,11 @@ def _memory(plan: Plan) -> str:
     count = max(map(len, plan.timeline.values()))
     steady = {kind: size for kind, size in plan.by_kind.items() if kind not in plan.timeline}
     layers = {kind: [size] * count for kind, size in reversed(steady.items())} | plan.timeline
-    chart = charts.stacked(
-        {kind: [size / MEBIBYTE for size in sizes] for kind, sizes in layers.items()},
-        {"Predicted peak": plan.peak / MEBIBYTE}
-        | ({"Budget": plan.budget / MEBIBYTE} if plan.budget else {}),
-        "Kernels of one training step, in running order",
-    )
+    limits = {"Predicted peak": plan.peak} | ({"Budget": plan.budget} if plan.budget else {})
+    across = "Kernels of one training step, in running order"
+    chart = charts.stacked(layers, limits, across)
+    if plan.arena < _VISIBLE_SHARE * max(limits.values()):
+        chart += f"<p>The arena alone:</p>{charts.stacked(plan.timeline, {}, across)}"
     return f"<h2>Memory</h2>{chart}<pre>{escape(str(plan))}</pre>"
 
 
@@ -112,9 +112,9 @@ def _layers(steps: Sequence[StepTime]) -> str:
             origin = "Optimiser"
         seconds[origin.removeprefix("gradient of ")] += step.seconds
     rows, total = sorted(seconds.items(), key=lambda each: -each[1]), sum(seconds.values()) or 1
-    if rest := rows[_MOST_LAYERS:]:
+    if len(rest := rows[_MOST_LAYERS:]) > 1:
         rows[_MOST_LAYERS:] = [(f"{len(rest)} others", sum(time for _, time in rest))]
-    table = charts.bars(rows, lambda time: f"{time * 1e3:.2f} ms, {time / total:.0%}")
+    table = charts.bars(rows, lambda time: f"{duration(time)}, {time / total:.0%}")
     return (
         "<h2>Time by layer</h2><p>Forward and backward together, in one step. "
         f"A fused kernel counts for its first layer.</p>{table}"

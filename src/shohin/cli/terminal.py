@@ -40,6 +40,11 @@ def mebibytes(size: float) -> str:
     return f"{size / (1 << 20):.1f} MiB"
 
 
+def loss_text(loss: float) -> str:
+    """A regression's loss may be of any size."""
+    return f"{loss:.4f}" if not loss or 1e-3 <= abs(loss) < 1e4 else f"{loss:.3e}"
+
+
 def duration(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.1f} s"
