@@ -34,8 +34,14 @@ def plan(
     paths.check_outputs([report], [model, data, labels, val])
     samples, validation = options.data_and_validation(data, labels, val)
     with Bar("Reading the model") as bar, options.make_trainer(model, **settings) as trainer:
-        bar.wait("Planning" if data is None else "Checking the data, and planning")
-        planned = trainer.plan_for(samples, validation)
+
+        def follow(checking: dict[str, Any]) -> None:
+            bar.show("Checking", checking["done"], checking["total"])
+            if checking["done"] == checking["total"]:
+                bar.wait("Planning")
+
+        bar.wait("Planning" if data is None else "Reading the data")
+        planned = trainer.plan_for(samples, validation, callback=follow)
         if report is not None:
             from shohin.cli.report import write_plan_report
 
