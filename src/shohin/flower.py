@@ -13,6 +13,7 @@ from shohin.errors import InputError
 from shohin.runtime.abi import WEIGHTS
 from shohin.runtime.memory import libc
 from shohin.training.data.images import release_memory
+from shohin.training.trainer import session_of
 
 try:
     from flwr import common
@@ -35,7 +36,7 @@ _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 
 def _sizes(trainer: Trainer) -> dict[str, int]:
     """Each trained tensor's bytes, without the copies that `Trainer.weights` would make."""
-    learner, sizes = trainer._session.learner, {}
+    learner, sizes = session_of(trainer).learner, {}
     for name in learner.trained_names:
         with learner.tensor(name) as array:
             sizes[name.removeprefix(WEIGHTS)] = array.nbytes
@@ -79,13 +80,14 @@ class TrainerClient(Client):  # type: ignore[misc,unused-ignore]
     ) -> None:
         self._trainer, self._data, self._validation = trainer, data, validation
         self._epochs = epochs
-        if trainer._session.options.state is not None:
+        session = session_of(trainer)
+        if session.options.state is not None:
             raise InputError("each round starts from the server's weights, so use no state folder")
-        self._budgeted = trainer._session.options.memory is not None
+        self._budgeted = session.options.memory is not None
         if self._budgeted and hasattr(libc, "mallopt"):
             # Left to itself, glibc raises this until each thread's heap keeps its freed messages.
             libc.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
-        known, trainer._session.shared = trainer.class_names, True
+        known, session.shared = trainer.class_names, True
         size = sum(_sizes(trainer).values())
         trainer.reserve(_COPIES_IN_TRANSIT * size + _CONNECTION_BYTES)
         trainer.plan_for(data, 0)

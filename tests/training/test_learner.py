@@ -105,6 +105,33 @@ def test_a_classifier_with_fixed_weights_is_not_mistaken_for_the_layer_before():
         shohin.Trainer(networks.model_bytes(text, w=(3, 4)), classes=4).weights()
 
 
+def test_a_free_batch_that_the_file_fixes_at_one_still_trains():
+    text = """net (float[n, 2, 3] x) => (float[n, 5] y) {
+        shape = Constant<value = int64[2] {1, 6}>()
+        flat = Reshape(x, shape)
+        y = MatMul(flat, w)
+    }"""
+    x, y = np.random.default_rng(0).random((8, 2, 3)), np.arange(8) % 5
+    found, expected = (
+        shohin.Trainer(networks.model_bytes(each, w=(6, 5))).gradients(x, y)["w"]
+        for each in (text, text.replace("{1, 6}", "{-1, 6}"))
+    )
+    assert_close(found, expected)
+
+
+def test_weights_that_no_gradient_reaches_are_named_and_do_not_decay(caplog):
+    text = """net (float[1, 3] x) => (float[1, 2] y, float[1, 2] z) {
+        y = MatMul(x, w)
+        z = MatMul(x, v)
+    }"""
+    model = networks.model_bytes(text, w=(3, 2), v=(3, 2))
+    trainer = shohin.Trainer(model, optimizer=shohin.AdamW(0.1, weight_decay=0.5))
+    before = trainer.weights()
+    trainer.step(np.ones((8, 3)), np.zeros(8))
+    assert [np.array_equal(before[name], trainer.weights()[name]) for name in "wv"] == [False, True]
+    assert "takes the first, 'y'" in caplog.text and "no gradient reaches 'v'" in caplog.text
+
+
 def test_given_shapes_count_before_the_first_batch():
     text = "net (float[n, m] x) => (float[n, 2] y) { y = MatMul(x, w) }"
     trainer = shohin.Trainer(networks.model_bytes(text, w=(5, 2)), shapes={"x": (1, 5)})

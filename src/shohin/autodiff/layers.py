@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -131,8 +131,12 @@ def _count(train: str | Sequence[str], prefix: str) -> int:
     return int(number)
 
 
+def patterns_of(train: str | Sequence[str]) -> Sequence[str]:
+    return [train] if isinstance(train, str) else train
+
+
 def select(
-    train: str | Sequence[str], graph: Graph, layers: Sequence[Layer], names: Sequence[str]
+    train: str | Sequence[str], graph: Graph, layers: Sequence[Layer], names: Collection[str]
 ) -> list[str]:
     """The parameters that `train` picks, in the file's order."""
     if train == "all":
@@ -149,12 +153,12 @@ def select(
         chosen = {name for layer in picked for name in layer.parameters}
     else:
         chosen = set()
-        for pattern in [train] if isinstance(train, str) else train:
+        for pattern in patterns_of(train):
             matches = (
                 [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
             )
             if not matches:
-                close = difflib.get_close_matches(pattern, names, 3, 0.4) or names[-3:]
+                close = difflib.get_close_matches(pattern, names, 3, 0.4) or list(names)[-3:]
                 raise InputError(
                     f"train={pattern!r} matches no parameter: expected all, head, last:N, bias, "
                     f"lora:RANK or globs of names such as {', '.join(map(repr, close))}"

@@ -35,6 +35,10 @@ def adapter_names(name: str) -> tuple[str, str]:
     return f"{name}.lora_a", f"{name}.lora_b"
 
 
+def adapted_name(factor: str) -> str:
+    return factor.removesuffix(".lora_a")
+
+
 def _adapted_variable(node: Node) -> Value | None:
     operation = node.operation
     dense = isinstance(operation, Matmul) and node.inputs[1].rank == 2

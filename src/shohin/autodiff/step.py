@@ -17,7 +17,7 @@ from shohin.graph import ops
 from shohin.graph.control import Scan
 from shohin.graph.core import Graph, Value, ancestors, inline, next_serial, origin
 from shohin.graph.dtypes import FLOAT32, INT64, UINT32
-from shohin.graph.gradient import dependents, pull_back
+from shohin.graph.gradient import dependents, pull_back, reached
 from shohin.graph.random import derive_key
 from shohin.rewrites.recomputation import recomputed
 from shohin.runtime.abi import STEPS
@@ -78,6 +78,9 @@ def step_graph(
     types += [(output.shape, ops.widen(output).dtype)] if objective.has_labels else []
     types.append((output.shape[:1], FLOAT32))
     arguments = [ops.argument((parts, *shape), dtype) for shape, dtype in types]
+    if purpose == "step":  # As in PyTorch, a weight that has no gradient does not even decay.
+        flowing = reached(output)
+        weights = {name: value for name, value in weights.items() if value in flowing} or weights
     sources = [] if purpose == "evaluate" else list(weights.values())
     key = derive_key(ops.constant(objective.seed % 2**32, UINT32), ops.variable(STEPS, (), INT64))
     statistics: dict[str, Value] = {}

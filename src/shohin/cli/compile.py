@@ -132,8 +132,7 @@ def compile_model(
         )
     else:
         with options.make_trainer(model, train=train, shapes=shapes, **settings) as trainer:
-            session = trainer._session
-            layout = deploy_training(source, machine, session.options, session.description.digest())
+            layout = deploy_training(source, machine, trainer)
     _report(layout, write_export(layout, output, name), as_json)
     if cpu is None and machine.target.is_x86 and not as_json:
         say("This runs on any x86-64 processor. For most since 2015, --cpu x86-64-v3 is faster.")
@@ -184,18 +183,10 @@ def collect(
     normalize: str | None,
 ) -> None:
     """Put the weights from STATE, which a device saved, into MODEL, the file that was compiled."""
-    from shohin.deploy.collecting import trainer_from
+    from shohin.deploy import collecting
 
     check_writable(output)
     if labels is not None and data is None:
         raise click.UsageError("--labels needs --data")
-    with trainer_from(model, state, normalize) as trainer:
-        session = trainer._session
-        if data is not None:
-            examples = session.evaluation_data(data if labels is None else (data, labels))
-            session.ready(examples.shapes, examples.pictures)
-            session.note_training(examples)
-        elif session.planned().needs_calibration:
-            raise InputError(f"{model} is quantised, so it needs --data to be calibrated on")
-        trainer.export(output)
+    collecting.collect(model, state, output, data if labels is None else (data, labels), normalize)
     say(f"Wrote {output}")

@@ -39,7 +39,7 @@ def fit(
     file may name its data and where to save, and then needs no DATA and no -o. With no DATA, it
     trains from scratch, unless it says continue_train.
     """
-    from shohin.training.session import describe
+    from shohin.compiler.client import describe
 
     paths.check_model_comes_first(model, [data])
     with Bar("Reading the model"):

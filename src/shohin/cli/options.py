@@ -165,9 +165,9 @@ def make_trainer(
     **others: Any,
 ) -> Trainer:
     """A flag changes that one setting of the optimiser that the Trainer would choose."""
+    from shohin.compiler.client import describe
     from shohin.training.optimizers import SGD, Adam, AdamW, default_optimizer
     from shohin.training.options import trained_part
-    from shohin.training.session import describe
     from shohin.training.trainer import Trainer
 
     description = describe(model, budgeted=others["memory"] is not None)

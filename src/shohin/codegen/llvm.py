@@ -17,6 +17,7 @@ from shohin.codegen.target import Target
 from shohin.runtime import limits
 
 _MOST_THREADS = 4  # Python cannot write functions faster than these compile them.
+_WORKING_BYTES = 64 << 20  # Several times what a kernel takes, as other threads allocate too.
 
 # A fork in the middle of a compilation would leave LLVM's own locks held in the child.
 _lock = threading.Lock()
@@ -44,6 +45,7 @@ def _new_machine(target: Target) -> Any:
 @contextmanager
 def _parsed(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     """A module, in a context and with a target machine that no other thread is using."""
+    limits.require_addresses(_WORKING_BYTES, "compiling")
     idle = _idle_machines.setdefault(target, [])
     try:
         machine = idle.pop()

@@ -78,9 +78,12 @@ class ModelHandle:
             self.identity = [digest(self.contents)]
             return
         if not isinstance(model, str | os.PathLike):
-            raise InputError(f"expected a model's path or its bytes, found {type(model).__name__}")
+            hint = "; pass its SerializeToString()" * hasattr(model, "SerializeToString")
+            raise InputError(
+                f"expected a model's path or its bytes, found {type(model).__name__}{hint}"
+            )
         self.path = Path(model).absolute()
-        if self.path.is_dir():
+        if os.path.isdir(self.path):
             self.identity = [str(self.path), *file_identity(self.path / "metadata" / "MANIFEST")]
             return
         try:

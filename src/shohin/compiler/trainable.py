@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ def any_shapes(source: Source, given: Sequence[Shape] | None) -> list[tuple[Shap
     specs = source.inputs
     if given is not None:
         pairs = zip(specs, given, strict=True)
-        return [tuple(_filled(spec.shape, shape) if spec.shape else shape for spec, shape in pairs)]
+        filled = tuple(_filled(spec.shape, shape) if spec.shape else shape for spec, shape in pairs)
+        return list(dict.fromkeys([filled, tuple(shape and (1, *shape[1:]) for shape in filled)]))
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise InputError(f"input {unknown[0]!r} has no stated shape: pass shapes=, or some data")
     guesses = [tuple(_filled(each.shape or (), (1, *[n] * 64)) for each in specs) for n in _GUESSES]
@@ -89,31 +91,37 @@ class Trainable:
     def __init__(self, source: Source, request: Prepare) -> None:
         self.task = task = request.task
         self.output = _loss_output(source, task.loss)
-        source = source.initialized(task.seed, task.from_scratch)
+        # A stored state decides what trains, in case this release would choose otherwise.
+        fixed = dict(request.orders or ())
+        named = {*fixed, *map(lora.adapted_name, fixed)} or set(layers.patterns_of(task.train))
+        source = source.initialized(task.seed, task.from_scratch).training_also(named)
         random = np.random.default_rng(task.seed)
         graph, found = survey(source, request.shapes)
         head: list[str] = []
         if task.classes is not None:
             classifier = layers.find_classifier(graph, found)
-            source = _with_classes(source, classifier, task.classes, random)
+            source = _with_classes(source, classifier, task.classes, random).training_also(named)
             graph, found = survey(source, request.shapes)
             head = [classifier.weight, *classifier.vectors]
         self.source, self._graph, self._layers = source, graph, found
         self.shapes = [value.shape for value in graph.inputs]  # Some that the model takes.
-        picked = {*layers.select(task.train, graph, found, list(source.parameters)), *head}
-        variables, fixed = layers.variables_of(graph), dict(request.orders or ())
+        picked = set(fixed) or {*layers.select(task.train, graph, found, source.parameters), *head}
+        variables = layers.variables_of(graph)
         self.tensors: dict[str, Stored] = {}
         for name in (name for name in source.parameters if name in picked):
             array = source.parameters[name]
-            uses = (
-                {n.operation for n in graph.users[variables[name]]} if name in variables else set()
-            )
+            users = graph.users[variables[name]] if name in variables else []
+            uses = {node.operation for node in users}
             use = uses.pop() if len(uses) == 1 else None
             order = use.order if isinstance(use, Transpose) else tuple(range(array.ndim))
             self.tensors[name] = Stored(array, fixed.get(name, order))
         rank = layers.lora_rank(task.train)
         adapters = lora.find_adapters(graph, found) if rank else {}
-        self.adapters = {name: each for name, each in adapters.items() if name not in picked}
+        self.adapters = {
+            name: adapter
+            for name, adapter in adapters.items()
+            if name not in picked and (not fixed or name in named)
+        }
         for name, adapter in self.adapters.items():
             factors = lora.initial_factors(adapter, rank, random)
             self.tensors |= zip(
@@ -174,10 +182,14 @@ class Trainable:
         alike = all(shape[:1] == (size,) for shape in shapes)
         stated = all(map(fits_shape, specs, shapes))
         if shapes and alike and all(spec.shape and spec.shape[0] == 1 for spec in specs):
-            return self._repeated(self._lowered([(1, *shape[1:]) for shape in shapes]), size), True
+            return self._one_at_a_time(shapes), True
         try:
             graph = self._lowered(shapes)
         except ModelError as error:
+            # Some files state a free batch, and yet have a batch of one written into them.
+            with contextlib.suppress(ModelError):
+                if alike and size > 1:
+                    return self._one_at_a_time(shapes), True
             raise InputError(f"the model cannot train on {_listed(shapes)}: {error}") from None
         apart = alike and size > 1 and keeps_samples_apart(graph, size)
         if not stated and not apart and size > 1:
@@ -198,9 +210,14 @@ class Trainable:
             single = self._lowered([(1, *shape[1:]) for shape in shapes])
         except ModelError:
             return False
-        return is_same_for_fewer(self._lowered(shapes), single)
+        try:
+            return is_same_for_fewer(self._lowered(shapes), single)
+        except ModelError:
+            return True  # So `forward` batches the graph for one sample.
 
-    def _repeated(self, single: Graph, size: int) -> Graph:
+    def _one_at_a_time(self, shapes: Sequence[Shape]) -> Graph:
+        """The graph for one sample, batched."""
+        single, size = self._lowered([(1, *shape[1:]) for shape in shapes]), shapes[0][0]
         inputs, output = single.inputs, ops.expand_axis(single.outputs[0], 0)
         if size > 1:
             inputs = tuple(ops.argument((size, *each.shape[1:]), each.dtype) for each in inputs)

@@ -27,6 +27,7 @@ from shohin.graph import ops
 from shohin.graph.contraction import Conv, Matmul
 from shohin.graph.control import Scan
 from shohin.graph.core import Graph, Primitive, Value
+from shohin.graph.gradient import reached
 from shohin.kernels.contract import Machine
 from shohin.plan.costs import estimate
 from shohin.rewrites.batching import in_parts
@@ -103,6 +104,7 @@ class TrainingCompiler:
         graph, apart = model.forward(shapes)
         (output,), loss = graph.outputs, model.task.loss
         separable = apart and not model.task.batch_norm
+        flowing = reached(output)
         halves = split_frozen_prefix(graph) if separable else None
         return {
             "separable": separable,
@@ -110,6 +112,7 @@ class TrainingCompiler:
             "has_prefix": bool(
                 halves and any(isinstance(n.operation, Conv | Matmul) for n in halves[0].nodes)
             ),
+            "unreached": [name for name, value in model.weights.items() if value not in flowing],
             "output_shape": output.shape,
             "class_axis": losses.class_axis(output, model.classes),
             "absorbed": losses.absorbed(loss, output) is not None,

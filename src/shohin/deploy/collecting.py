@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,19 @@ from shohin.compiler.client import describe
 from shohin.deploy import stored
 from shohin.errors import InputError
 from shohin.specs import Array, dtype_named
-from shohin.training.trainer import Trainer
+from shohin.training.trainer import Trainer, session_of
 
 _SETTINGS = ("loss", "train", "classes", "batch_size", "batch_norm", "seed", "shapes")
 
 
-def _read(path: Path) -> tuple[str, dict[str, Any], dict[str, Array]]:
-    """The model's digest, the Trainer's settings, and the trained tensors in the file's layout."""
+class _Saved(NamedTuple):
+    model: str  # Its digest.
+    settings: dict[str, Any]  # The Trainer's.
+    weights: dict[str, Array]  # In the file's layouts.
+    orders: dict[str, list[int]]
+
+
+def _read(path: Path) -> _Saved:
     manifest, contents = stored.read_state(path)
     weights = {}
     try:
@@ -32,23 +38,32 @@ def _read(path: Path) -> tuple[str, dict[str, Any], dict[str, Array]]:
             weights[name] = array.reshape(shape).transpose(np.argsort(trained["order"])).copy()
         settings = {name: manifest["trainer"][name] for name in _SETTINGS}
         settings["from_scratch"] = manifest["trainer"].get("from_scratch", False)
-        return manifest["model"], settings, weights
+        orders = {name: trained["order"] for name, trained in manifest["trained"].items()}
+        return _Saved(manifest["model"], settings, weights, orders)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None
 
 
 def read_weights(state: str | os.PathLike[str]) -> dict[str, Array]:
     """The trained tensors in a state that a device saved, as `Trainer.weights` gives them."""
-    return _read(Path(state))[2]
+    return _read(Path(state)).weights
 
 
-def trainer_from(model: Path, state: Path, normalize: str | None = None) -> Trainer:
-    """A Trainer that has the device's weights, and so can export them."""
-    digest, settings, weights = _read(state)
-    if digest != describe(model).digest():
+def collect(model: Path, state: Path, output: Path, data: Any, normalize: str | None) -> None:
+    """Write the model with the device's weights. A quantised one is calibrated on `data`."""
+    saved = _read(state)
+    if saved.model != describe(model).digest():
         raise InputError(f"{state} was trained from another model than {model}")
-    if broken := [name for name, array in weights.items() if not np.isfinite(array).all()]:
+    if broken := [name for name, array in saved.weights.items() if not np.isfinite(array).all()]:
         raise InputError(f"{state} is damaged: {broken[0]!r} has NaN or infinite values")
-    trainer = Trainer(model, normalize=normalize, **settings)
-    trainer.set_weights(weights)
-    return trainer
+    with Trainer(model, normalize=normalize, **saved.settings) as trainer:
+        session = session_of(trainer)
+        session.take_over(saved.orders)
+        trainer.set_weights(saved.weights)
+        if data is not None:
+            examples = session.evaluation_data(data)
+            session.ready(examples.shapes, examples.pictures)
+            session.note_training(examples)
+        elif session.planned().needs_calibration:
+            raise InputError(f"{model} is quantised, so it needs --data to be calibrated on")
+        trainer.export(output)

@@ -21,6 +21,7 @@ from shohin.specs import Shape, TensorSpec, dtype_named
 from shohin.training.budget import Demands, Search
 from shohin.training.memory import MEBIBYTE, format_size
 from shohin.training.options import Options
+from shohin.training.trainer import Trainer, session_of
 
 
 def _batch_shape(spec: TensorSpec, options: Options) -> Shape:
@@ -106,9 +107,11 @@ class _Exporter:
         return Layout(Deployment(target, builder.constants, run, step, initial, manifest))
 
 
-def deploy_training(source: Source, machine: Machine, options: Options, digest: str) -> Layout:
-    """The fastest export whose `total_bytes` is within `options.memory`."""
-    exporter, budget, other_bytes = _Exporter(source, machine, options, digest), options.memory, 0
+def deploy_training(source: Source, machine: Machine, trainer: Trainer) -> Layout:
+    """The fastest export of the trainer's step whose `total_bytes` is within its budget."""
+    session = session_of(trainer)
+    exporter = _Exporter(source, machine, session.options, session.description.digest())
+    budget, other_bytes = session.options.memory, 0
     found = exporter.search(other_bytes).fastest()
     layout = exporter.layout(found.choices)
     while budget is not None and layout.total_bytes > budget:

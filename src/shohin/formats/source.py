@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -95,6 +96,7 @@ class Source(ABC):
     outputs: Sequence[TensorSpec]
     operators: Mapping[str, int]  # How often each operator occurs.
     parameters: Mapping[str, Array]  # The float weights that can be trained, in order of use.
+    buffers: Mapping[str, Array] = {}  # Used as weights are, but they train only when named.
     statistics: Mapping[str, Array] = {}  # Batch normalisation's means and variances.
     state: Mapping[str, Array] = {}  # Tensors that persist between calls, as they start.
     defaults: Mapping[str, Array] = {}  # Optional inputs, with the values they have if not given.
@@ -133,6 +135,14 @@ class Source(ABC):
     @abstractmethod
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         """Write the model in its own format, with these metadata entries added or replaced."""
+
+    def training_also(self, names: Container[str]) -> Source:
+        """The model with these of its buffers among its parameters."""
+        if not (chosen := {name: each for name, each in self.buffers.items() if name in names}):
+            return self
+        source = copy.copy(self)
+        source.parameters = {**chosen, **self.parameters}
+        return source
 
     def initialized(self, seed: int, from_scratch: bool) -> Source:
         """The model with the weights that it lacks, or all that it trains, drawn with this seed."""

@@ -47,6 +47,8 @@ def other_kind(contents: memoryview) -> str | None:
             return _FROM_PYTORCH
         if b"model.weights.h5" in end:
             return _FROM_KERAS
+        if b"PK\x05\x06" not in end:
+            return "a zip archive that is cut short"
     if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         return f"a pickle, which is never opened; probably {_FROM_PYTORCH}"
     if start[8:10] == b'{"' and b"data_offsets" in start:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from shohin.graph.core import Node, Value, ancestors, origin, zeros_like
 from shohin.graph.dtypes import is_float
+from shohin.graph.elementwise import Map
 from shohin.graph.reduction import sum_to
 
 
@@ -16,6 +17,15 @@ def dependents(nodes: Sequence[Node], sources: Sequence[Value]) -> set[Value]:
         if not found.isdisjoint(node.inputs):
             found.update(value for value in node.outputs if is_float(value.dtype))
     return found
+
+
+def reached(output: Value) -> set[Value]:
+    """The values that a gradient from `output` can arrive at: not through integers or a stop."""
+
+    def blocks(value: Value) -> bool:
+        return not is_float(value.dtype) or value.operation == Map("stop_gradient")
+
+    return {value for node in ancestors([output], stop=blocks) for value in node.outputs}
 
 
 def pull_back(

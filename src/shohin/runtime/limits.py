@@ -12,6 +12,7 @@ from pathlib import Path
 from shohin.errors import MemoryBudgetError
 
 _MACHINE, _MEMBERSHIP, _GROUPS = map(Path, ("/proc/meminfo", "/proc/self/cgroup", "/sys/fs/cgroup"))
+_SIZES = Path("/proc/self/statm")  # It starts with the pages of addresses in use.
 _SMALL_BYTES = 8 << 20  # Less is not worth reading the limits for.
 
 
@@ -68,6 +69,17 @@ def require(size: int, what: str, advice: str = "") -> None:
             f"{what} needs {size / 2**20:,.0f} MiB, and this process may have "
             f"{limit / 2**20:,.0f} MiB{advice}",
             size,
+        )
+
+
+def require_addresses(size: int, what: str) -> None:
+    """For libraries that end the process when an allocation fails, as it can under `ulimit -v`."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit >= 0 and (needed := _setting(_SIZES) * resource.getpagesize() + size) > limit:
+        raise MemoryBudgetError(
+            f"{what} needs {needed / 2**20:,.0f} MiB of addresses or more, and this process may "
+            f"have {limit / 2**20:,.0f} MiB",
+            int(needed),
         )
 
 

@@ -89,6 +89,11 @@ class Learner:
         return bool(self._main and self._main.behaviour["absorbed"])
 
     @property
+    def unreached(self) -> list[str]:
+        """The chosen weights that the loss has no gradient for."""
+        return list(self._planned.behaviour["unreached"])
+
+    @property
     def state_names(self) -> list[str]:
         return list(self._stored().types)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -19,9 +19,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shohin.compiler.client import Compiler, open_compiler
-from shohin.compiler.description import Description
-from shohin.compiler.identity import ModelLike
+from shohin.compiler.client import Compiler
 from shohin.errors import InputError
 from shohin.specs import Array, Shape
 from shohin.training import tensorfile
@@ -48,10 +46,6 @@ _CALIBRATION_SAMPLES = 128
 _CALIBRATION_STEPS = 4  # Without a data set, copies of this many recent batches are kept.
 
 
-def describe(model: ModelLike, budgeted: bool) -> Description:
-    return open_compiler(model, budgeted).description
-
-
 class Session:
     def __init__(self, compiler: Compiler, options: Options) -> None:
         self._compiler, self.options = compiler, options
@@ -69,6 +63,7 @@ class Session:
         self.buffers = BatchBuffers()
         self.spare = 0  # Bytes of the budget that the caller has asked for.
         self._reserve = 0
+        self._warned = False
         self._shapes: list[Shape] | None = None  # What the learner is prepared for.
         self._trained_on: Examples | None = None
         self._validated_on: Examples | None = None
@@ -103,7 +98,20 @@ class Session:
         elif shapes != self._shapes:
             self.learner.prepare(shapes)
         self._shapes = shapes
+        if not self._warned:
+            self._warned = True
+            self._warn_of_what_does_not_train()
         return self.learner
+
+    def _warn_of_what_does_not_train(self) -> None:
+        first, *others = self.description.outputs
+        if others and self.options.labelled:
+            _log.warning("the model has several outputs; the loss takes the first, %r", first.name)
+        if names := self.learner.unreached:
+            listed = ", ".join(map(repr, names[:3])) + f" and {len(names) - 3} more" * (
+                len(names) > 3
+            )
+            _log.warning("no gradient reaches %s, which will not change", listed)
 
     def planned(self, pictures: bool = False) -> Learner:
         """The learner as it is prepared now, or else for the shapes that the model states."""
@@ -114,6 +122,10 @@ class Session:
             return self.ready([feed.stated_shape() for feed in self.feeds], pictures)
         finally:
             self.spare -= _DECODERS_BYTES * pictures
+
+    def take_over(self, orders: Mapping[str, Sequence[int]]) -> None:
+        """Train just these tensors, in these layouts, as a stored state does. It comes first."""
+        self._replace({"orders": orders, "shapes": None})
 
     def _replace(self, choices: dict[str, Any] | None = None) -> None:
         self.learner.close()

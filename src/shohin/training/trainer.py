@@ -100,6 +100,8 @@ class Trainer:
             optimizer = default_optimizer(own, part, description.parameters)
         if checkpoint_every is not None and state is None:
             raise InputError("checkpoint_every needs a state folder to write to")
+        if shapes is not None and not isinstance(shapes, Mapping):
+            raise InputError(f"shapes is {shapes!r}; expected a shape for each input's name")
         if isinstance(label_column, str | int):
             label_column = [label_column]
         if batch_size is None:
@@ -182,6 +184,8 @@ class Trainer:
         `callback` is given a dict for each event, such as a step or an epoch.
         """
         session = self._session
+        if getattr(epochs, "ndim", 0):
+            raise InputError("the labels go with the inputs, in one pair: fit((x, y))")
         epochs = whole_number("epochs", self._default_epochs if epochs is None else epochs, 1)
         resumable = session.options.state is not None
         if resumable and self._edited:
@@ -250,3 +254,8 @@ class Trainer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def session_of(trainer: Trainer) -> Session:
+    """For this package's own commands and adapters, which need more than the public members."""
+    return trainer._session
