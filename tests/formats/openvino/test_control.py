@@ -52,6 +52,14 @@ def test_if(tmp_path, same_shapes, condition):
     check(branch(tmp_path, same_shapes), np.array(condition), X)
 
 
+def test_bodies_count_each_time_that_they_are_lowered(tmp_path, monkeypatch):
+    path = loop(tmp_path, 4, True)
+    layers = path.read_text().count("<layer ")
+    monkeypatch.setattr("shohin.formats.openvino.lowering.MAXIMUM_TENSORS", layers + 2)
+    with pytest.raises(shohin.ModelError, match="unfold to more than"):
+        in_shohin(path, START)
+
+
 def test_mutated_bodies_raise_only_our_errors(tmp_path):
     refused = 0
     for path, arrays in (

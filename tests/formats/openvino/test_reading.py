@@ -39,7 +39,8 @@ def edited(path, old, new):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prologue_is_skipped(path, encoding):
-    path.write_text('<?xml version="1.0"?>\r\n<!-- <html> -->\n' + path.read_text(), encoding)
+    comment = f"<!-- <html> {'licence ' * 999} -->\n"
+    path.write_text('<?xml version="1.0"?>\r\n' + comment + path.read_text(), encoding)
     assert in_numpy(path, X)[0].tolist() == [[1, 0, 3, 0]]
 
 
@@ -120,15 +121,17 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
     net = Net()
     x = net.layer("Gizmo", 1, net.layer("HSwish", 3, net.layer("ReLU", 99, net.input(X))))
     with pytest.raises(UnsupportedError) as raised:
-        read(net.save(tmp_path / "net.xml", net.layer("Tanh", 1, x, slope=2)))
-    for part in ("Gizmo (opset1)", "HSwish (opset3)", "ReLU (opset99)", "'slope'"):
+        read(net.save(tmp_path / "net.xml", net.layer("Softmax", 1, x, axsi=1)))
+    for part in ("Gizmo (opset1)", "HSwish (opset3)", "ReLU (opset99)", "'axsi'", "mean 'axis'"):
         assert part in str(raised.value)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ("</net>", "", "cut short"),
+        ("</net>", "", r"net\.xml: .*cut short"),
+        ("<net", '<!DOCTYPE lolz [<!ENTITY a "aa">]><net', "document type"),
+        ("<layers>", "<layers>" + "<layer/>" * 500_000, "more than 500,000 layers"),
         ("<net", '<!DOCTYPE net [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]><net', "document type"),
         ("<net", '<!DOCTYPE net SYSTEM "net.bin"><net', "document type"),
         ('name="test"', 'name="&a;"', "undefined entity"),
@@ -150,6 +153,12 @@ def test_everything_unsupported_is_listed_at_once(tmp_path):
 def test_broken_files_are_refused(path, old, new, complaint):
     with pytest.raises(ModelError, match=complaint):
         read(edited(path, old, new))
+
+
+def test_other_xml_is_named(path):
+    path.write_text('<?xml version="1.0"?><opencv_storage/>')
+    with pytest.raises(ModelError, match="root is <opencv_storage>"):
+        read(path)
 
 
 def test_old_versions_are_refused(path):

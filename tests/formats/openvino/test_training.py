@@ -67,3 +67,12 @@ def test_gradients_flow_through_scatter_and_pool(tmp_path, reduction):
     a, b = (np.float32(1e-3 * random.normal(size=each.shape)) for each in (scale, updates))
     slope = (loss(scale + a, updates + b) - loss(scale - a, updates - b)) / 2
     assert_close(np.float64(np.sum(found["scale"] * a) + np.sum(found["updates"] * b)), slope, 1e-2)
+
+
+def test_a_classifier_of_integers_is_not_replaced(tmp_path):
+    net = Net()
+    x = net.layer("MatMul", 1, net.input(np.ones((1, 4), np.float32)), np.ones((4, 6), np.float32))
+    raw = net.layer("Convert", 1, np.ones((6, 5), np.int8), destination_type="f32")
+    scores = net.layer("MatMul", 1, net.layer("ReLU", 1, x), raw, name="head")
+    with pytest.raises(shohin.UnsupportedError, match=r"MatMul 'head'.* has fixed weights"):
+        shohin.Trainer(net.save(tmp_path / "net.xml", scores), classes=6).weights()

@@ -81,6 +81,17 @@ def test_a_small_update_survives(tmp_path, version, stored, computed):
     assert_all_close(in_openvino(target, x), source_meaning(tuned, x), tolerance)
 
 
+def test_half_precision_inputs_with_several_users_are_widened(tmp_path):
+    net, x = Net(), X.astype(np.float16)
+    a, b = net.input(x), net.input(x)
+    scaled = net.layer("Multiply", 1, a, net.constant(x, "scale"))
+    outputs = net.layer("Add", 1, scaled, b), net.layer("Subtract", 1, b, a)
+    source = read(resaved(net.save(tmp_path / "net.xml", *outputs)))
+    scale = source.parameters["scale"] + 1e-4
+    target = export(source.with_tensors({"scale": scale}), tmp_path / "tuned.xml")
+    assert_all_close(in_openvino(target, x, -x), [np.float16(x * scale - x), -2 * x], 1e-3)
+
+
 def test_unchanged_weights_stay_compressed_and_shared(tmp_path):
     path = classifier(tmp_path, stored="float16")
     source = read(path)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shohin.formats.source import ModelFile, Source
 
-_PROLOGUE = re.compile(r"<\?.*?\?>|<!--.*?-->", re.DOTALL)
-_ROOT = re.compile(r"\s*<(!DOCTYPE\s+)?net[\s>\[/]", re.IGNORECASE)
+
+_START = re.compile(r"\s*<(\?xml|!--|!DOCTYPE\s+(?!html)\w|net[\s>/])", re.IGNORECASE)
 
 
 def recognises(contents: memoryview) -> bool:
-    """Whether this starts as an XML document whose root is <net>."""
+    """Whether this starts as XML. No other format does, so the reader says what is wrong."""
     head = bytes(contents[:4096])
-    encoding = "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return _ROOT.match(_PROLOGUE.sub("", head.decode(encoding, "replace"))) is not None
+    return _START.match(head.decode(json.detect_encoding(head), "replace")) is not None
 
 
 def read(file: ModelFile) -> Source:

@@ -14,8 +14,9 @@ import numpy as np
 from shohin.errors import InputError
 from shohin.formats.openvino import editing
 from shohin.formats.openvino.constants import Contents, Stored, stored_constants
-from shohin.formats.openvino.document import Layer, Network, Port, number_of
+from shohin.formats.openvino.document import Layer, Network, Port, input_ports, number_of
 from shohin.formats.openvino.parameters import CHANNEL_AXES
+from shohin.graph.core import replaced
 from shohin.specs import Array, Shape
 
 MERGED = -1  # In place of an axis, once a Reshape has mixed the classes with something else.
@@ -52,54 +53,66 @@ def _class_axis(port: Port, axes: Mapping[Port, int], old: int, order: Array | N
     return expected if expected in candidates else candidates[-1]
 
 
-def _own_constant(network: Network, layer: Layer, stored: Stored, name: str) -> None:
+def _own_constant(editor: editing.Editor, layer: Layer, stored: Stored, name: str) -> None:
     """Give a Reshape a target of its own, in place of one that other layers read as well."""
     attributes = dict(layer.inputs[1].layer.attributes)
-    added = editing.add_layer(network, "Const", name, attributes, [stored.type], stored.shape)
-    editing.connect(network, (number_of(added, "id"), 0), editing.input_end(layer, 1))
+    added = editor.add_layer("Const", name, attributes, [stored.type], stored.shape)
+    editor.connect((number_of(added, "id"), 0), editing.input_ends(layer)[1])
+
+
+def _resize_constant(layer: Layer, stored: Stored, shape: Shape) -> int:
+    """Gives the axis that changed."""
+    layer.attributes["shape"] = ", ".join(map(str, shape))
+    layer.attributes["size"] = str(stored.type.bytes_for(shape))
+    editing.set_dimensions(layer.outputs[0], shape)
+    return int(np.argmax(np.not_equal(shape, stored.shape)))
+
+
+def _resize_ports(
+    layer: Layer, axes: dict[Port, int], old: int, new: int, order: Array | None
+) -> None:
+    """Restate a layer's ports, and add to `axes` those of its outputs that have the classes."""
+    for element, port in zip(input_ports(layer), layer.inputs, strict=True):
+        editing.set_dimensions(element, port.dimensions)
+    for port in (Port(layer, position) for position in range(len(layer.outputs))):
+        if (axis := _class_axis(port, axes, old, order)) is None:
+            continue
+        axes[port], dimensions = axis, tuple(port.dimensions)
+        resized = (-1,) * len(dimensions) if axis == MERGED else replaced(dimensions, axis, new)
+        editing.set_dimensions(port.element, resized)
 
 
 def follow_shapes(
     network: Network, shapes: Mapping[str, Shape], contents: Contents
 ) -> dict[str, Array]:
     """Edit the XML for constants of these shapes. Gives the new targets of Reshape layers."""
-    constants = stored_constants(network)
+    constants, editor = stored_constants(network), editing.Editor(network)
     old, new = _counts(constants, shapes)
     names = {stored.name for stored in constants.values()}
     users = Counter(port.layer for layer in network.walk() for port in layer.inputs)
-    axes: dict[Port, int] = {}
+    axes = {
+        Port(layer, 0): _resize_constant(layer, stored, shapes[stored.name])
+        for layer, stored in constants.items()
+        if stored.name in shapes
+    }
     targets: dict[str, Array] = {}
-    for layer, stored in constants.items():
-        if stored.name in shapes:
-            shape = shapes[stored.name]
-            layer.attributes["shape"] = editing.listed(shape)
-            layer.attributes["size"] = str(stored.type.bytes_for(shape))
-            editing.set_dimensions(layer.outputs[0], shape)
-            axes[Port(layer, 0)] = int(np.argmax(np.not_equal(shape, stored.shape)))
     for layer in network.layers:
         if axes.keys().isdisjoint(layer.inputs):
             continue
+        # A Transpose's order, or a Reshape's target.
         second = constants.get(layer.inputs[1].layer) if len(layer.inputs) > 1 else None
         entries = contents.array(second) if second and second.type.dtype.kind == "i" else None
-        for position, port in enumerate(layer.inputs):
-            editing.set_dimensions(editing.input_element(layer, position), port.dimensions)
-        for port in (Port(layer, position) for position in range(len(layer.outputs))):
-            if (axis := _class_axis(port, axes, old, entries)) is None:
-                continue
-            axes[port], dimensions = axis, port.dimensions
-            if axis == MERGED:
-                editing.set_dimensions(port.element, [-1] * len(dimensions))
-                continue
-            editing.set_dimensions(port.element, [*dimensions[:axis], new, *dimensions[axis + 1 :]])
-            if layer.kind == "reshape" and second and entries is not None:
-                if old not in entries.ravel()[axis : axis + 1]:
-                    continue
-                name = second.name
-                if users[layer.inputs[1].layer] > 1:
-                    while name in names:
-                        name += "/classes"
-                    names.add(name)
-                    _own_constant(network, layer, second, name)
-                targets[name] = entries.copy()
-                targets[name].flat[axis] = new
+        _resize_ports(layer, axes, old, new, entries)
+        axis = axes.get(Port(layer, 0), MERGED)
+        if layer.kind != "reshape" or second is None or entries is None or axis == MERGED:
+            continue
+        if old in entries.ravel()[axis : axis + 1]:
+            name = second.name
+            if users[layer.inputs[1].layer] > 1:
+                while name in names:
+                    name += "/classes"
+                names.add(name)
+                _own_constant(editor, layer, second, name)
+            targets[name] = entries.copy()
+            targets[name].flat[axis] = new
     return targets

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 from shohin.errors import ModelError
 from shohin.formats.openvino.document import MAXIMUM_RANK, Layer, Network, integer, items
 from shohin.formats.openvino.elements import ElementType, decode, element_type
-from shohin.formats.source import lowering
-from shohin.graph.core import MAXIMUM_ELEMENTS, require
+from shohin.formats.source import LazyArrays, lowering
+from shohin.graph.core import MAXIMUM_ELEMENTS, TensorType, require
 from shohin.specs import Array, Shape
 
 
@@ -87,22 +88,8 @@ class Contents:
             self._decoded[stored.name] = found
         return found
 
-
-class Arrays(Mapping[str, Array]):
-    """Some constants by name, each decoded when it is asked for."""
-
-    def __init__(self, constants: Sequence[Stored], contents: Contents) -> None:
-        self._constants = {stored.name: stored for stored in constants}
-        self._contents = contents
-
-    def __getitem__(self, name: str) -> Array:
-        return self._contents.array(self._constants[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._constants
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._constants)
-
-    def __len__(self) -> int:
-        return len(self._constants)
+    def arrays(self, constants: Sequence[Stored]) -> LazyArrays:
+        return LazyArrays(
+            {each.name: partial(self.array, each) for each in constants},
+            {each.name: TensorType(each.shape, each.type.computed) for each in constants},
+        )

@@ -12,8 +12,8 @@ from xml.parsers import expat
 from shohin.errors import ModelError, UnsupportedError
 
 # Real files nest eight elements deep, and three more for each branch or loop inside another.
-# A body may be lowered three times over, so this also bounds the time that nested ones take.
 MAXIMUM_DEPTH = 32
+MAXIMUM_LAYERS = 500_000  # With constants, and the layers of bodies.
 MAXIMUM_RANK = 24  # Operators may double a rank, and NumPy stops at 64.
 BODY_TAGS = ("body", "then_body", "else_body")
 SINKS = ("result", "assign")
@@ -77,11 +77,15 @@ class Network:
 
 def parse_xml(contents: memoryview) -> Element:
     """The tree. A document type is refused, and with it every entity that could be declared."""
-    builder, parser, depth = TreeBuilder(), expat.ParserCreate(), 0
+    builder, parser = TreeBuilder(), expat.ParserCreate()
+    depth = layers = 0
 
     def start(tag: str, attributes: dict[str, str]) -> None:
-        nonlocal depth
+        nonlocal depth, layers
         depth += 1
+        layers += tag == "layer"
+        if layers > MAXIMUM_LAYERS:
+            raise ModelError(f"the model has more than {MAXIMUM_LAYERS:,} layers")
         if depth > MAXIMUM_DEPTH:
             raise ModelError(f"the XML nests more than {MAXIMUM_DEPTH} elements deep")
         builder.start(tag, attributes)
@@ -135,7 +139,7 @@ def tensor_names(text: str) -> list[str]:
 
 def ir_version(root: Element) -> int:
     if root.tag.lower() != "net":
-        raise ModelError(f"the XML's root is <{root.tag}>, not <net>")
+        raise ModelError(f"the XML's root is <{root.tag}>, and an OpenVINO model's is <net>")
     version = number_of(root, "version")
     if version not in (10, 11):
         raise UnsupportedError(
@@ -150,8 +154,12 @@ def _ports(layer: Element, side: str) -> list[Element]:
     return [] if group is None else group.findall("port")
 
 
+def input_ports(layer: Layer) -> list[Element]:
+    return _ports(layer.element, "input")
+
+
 def input_positions(layer: Layer) -> dict[int, int]:
-    return _positions(layer, _ports(layer.element, "input"))
+    return _positions(layer, input_ports(layer))
 
 
 def output_positions(layer: Layer) -> dict[int, int]:

@@ -13,6 +13,9 @@ from shohin.formats.source import lowering
 from shohin.graph import ops
 from shohin.graph.core import Value, require
 
+# A loop's body is lowered up to three times, so nested ones multiply.
+MAXIMUM_TENSORS = 2**20
+
 Binding = tuple[registry.Operator, dict[str, Any]]
 
 
@@ -48,6 +51,7 @@ class Lowering:
     constant: Callable[[Layer], Value]
     tensors: Mapping[str, Value]
     updates: dict[str, Value] = field(default_factory=dict)
+    _count: int = 0
 
     def run(self, network: Network, arguments: Mapping[Layer, Value]) -> dict[Layer, Value]:
         """The values of the Results, given those of the Parameters."""
@@ -61,6 +65,9 @@ class Lowering:
                     made = [ops.widen(arguments[layer])]
                 else:
                     made = self._apply(layer, [values[port] for port in layer.inputs])
+            self._count += len(made)
+            if self._count > MAXIMUM_TENSORS:
+                raise ModelError(f"the layers unfold to more than {MAXIMUM_TENSORS:,} tensors")
             values.update((Port(layer, position), each) for position, each in enumerate(made))
         return {layer: values[Port(layer, 0)] for layer in network.of_kind("result")}
 

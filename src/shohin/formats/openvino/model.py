@@ -16,12 +16,12 @@ from shohin.errors import InputError
 from shohin.formats.files import map_file
 from shohin.formats.openvino import boundary, document, operators
 from shohin.formats.openvino.classes import follow_shapes
-from shohin.formats.openvino.constants import Arrays, Contents, stored_constants
+from shohin.formats.openvino.constants import Contents, stored_constants
 from shohin.formats.openvino.document import Layer
 from shohin.formats.openvino.lowering import Lowering, bind
 from shohin.formats.openvino.parameters import trained_constants
 from shohin.formats.openvino.writing import write_model
-from shohin.formats.source import Lowered, ModelFile, Opener, Source
+from shohin.formats.source import Lowered, ModelFile, Opener, Source, lowering
 from shohin.graph import ops
 from shohin.graph.core import Value
 from shohin.graph.staging import ValueNeeded, answering
@@ -46,7 +46,7 @@ class OpenVinoModel(Source):
 
     def _use(self, contents: Contents) -> None:
         self._contents = contents
-        self.parameters, self.statistics = (Arrays(each, contents) for each in self._trained)
+        self.parameters, self.statistics = map(contents.arrays, self._trained)
 
     def attach(self, file: ModelFile) -> None:
         """Map the .bin beside the file, unless the model has no constants."""
@@ -83,13 +83,13 @@ class OpenVinoModel(Source):
             stored = self._constants[layer]
             return tensors.get(stored.name) or ops.constant(self._contents.array(stored))
 
-        network, lowering = self._network, Lowering(self._bound, constant, tensors)
+        network, one_pass = self._network, Lowering(self._bound, constant, tensors)
         arguments = dict(zip(network.of_kind("parameter"), inputs, strict=True))
         outputs = [
             ops.cast(value, boundary.output_type(result, value.dtype, self._version))
-            for result, value in lowering.run(network, arguments).items()
+            for result, value in one_pass.run(network, arguments).items()
         ]
-        return Lowered(outputs, lowering.updates)
+        return Lowered(outputs, one_pass.updates)
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
         trained = {stored.name: stored for group in self._trained for stored in group}
@@ -116,7 +116,9 @@ class OpenVinoModel(Source):
 
 
 def read_model(file: ModelFile) -> Source:
-    model = OpenVinoModel(document.parse_xml(file.contents), Contents(memoryview(b""), {}), ())
+    with lowering(file.name):
+        root = document.parse_xml(file.contents)
+        model = OpenVinoModel(root, Contents(memoryview(b""), {}), ())
     model.attach(file)
     model.infer_outputs()
     return model

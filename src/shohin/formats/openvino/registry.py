@@ -7,6 +7,7 @@ that it does not name refuses the model. One named `scope` is given the `Scope` 
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import math
 import re
@@ -95,7 +96,10 @@ class Operator:
             if name in LEFTOVERS.get(layer.kind, ()):
                 continue
             if name not in self.keywords or name == "scope":
-                raise UnsupportedError(f"the attribute {attribute!r} is not supported")
+                known = self.keywords.keys() - {"scope"}
+                close = difflib.get_close_matches(name[:100], known, 1, 0.7)
+                advice = f" (did you mean {close[0]!r}?)" if close else ""
+                raise UnsupportedError(f"the attribute {attribute!r} is not supported{advice}")
             parsed[name] = _parse(text, self.keywords[name].annotation, attribute)
         for name, keyword in self.keywords.items():
             if name not in parsed and keyword.default is keyword.empty and name != "scope":

@@ -31,14 +31,14 @@ def _drop_decompression_mark(convert: Layer) -> None:
 
 
 def _insert_convert(
-    network: Network, source: Port, users: list[tuple[Layer, int]], *types: ElementType
+    editor: editing.Editor, source: Port, users: list[editing.End], *types: ElementType
 ) -> Element:
     name, attributes = f"{source.layer.name}/{types[1].name}", {"destination_type": types[1].name}
-    added = editing.add_layer(network, "Convert", name, attributes, types, source.dimensions)
+    added = editor.add_layer("Convert", name, attributes, types, source.dimensions)
     number = number_of(added, "id")
-    for layer, position in users:
-        editing.connect(network, (number, 1), editing.input_end(layer, position))
-    editing.connect(network, editing.output_end(source), (number, 0))
+    for user in users:
+        editor.connect((number, 1), user)
+    editor.connect(editing.output_end(source), (number, 0))
     return added
 
 
@@ -46,11 +46,11 @@ def _widen_network(network: Network) -> None:
     """Make a network that computes in half precision compute in float32, behind the same inputs
     and outputs. Those of version 10 are float32 already, whatever the file says."""
     keeps_types = document.ir_version(network.element) > 10
-    inputs = [
-        layer
+    inputs: dict[Layer, list[editing.End]] = {  # With the ports that read them.
+        layer: []
         for layer in network.of_kind("parameter")
         if keeps_types and _is_half(layer.attributes["element_type"])
-    ]
+    }
     outputs = {
         layer: type
         for layer in network.of_kind("result")
@@ -63,18 +63,17 @@ def _widen_network(network: Network) -> None:
             for attribute in TYPE_ATTRIBUTES:
                 if _is_half(layer.attributes.get(attribute)):
                     layer.attributes[attribute] = SINGLE.name
-    for parameter in inputs:
-        users = [
-            (layer, position)
-            for layer in network.layers
-            for position, port in enumerate(layer.inputs)
-            if port.layer is parameter and layer.kind != "result"
-        ]
+    for layer in network.layers:
+        for port, end in zip(layer.inputs, editing.input_ends(layer), strict=True):
+            if port.layer in inputs and layer.kind != "result":
+                inputs[port.layer].append(end)
+    editor = editing.Editor(network)
+    for parameter, users in inputs.items():
         half = element_type(parameter.attributes["element_type"])
-        _insert_convert(network, Port(parameter, 0), users, half, SINGLE)
+        _insert_convert(editor, Port(parameter, 0), users, half, SINGLE)
     for result, half in outputs.items():
         (source,) = result.inputs
-        added = _insert_convert(network, source, [(result, 0)], SINGLE, half)
+        added = _insert_convert(editor, source, editing.input_ends(result), SINGLE, half)
         # The output is named after its tensor, or else after the layer that makes it.
         added.set("name", source.layer.name)
         source.layer.element.set("name", f"{source.layer.name}/{SINGLE.name}")
