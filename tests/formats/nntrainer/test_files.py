@@ -81,6 +81,10 @@ def test_files_as_people_save_them(contents):
         ("parts(2)", "parts(3)", "'parts' has no output 3"),
         ("1:3:9", "1:3:8", "expected a shape of 27 elements"),
         ("softmax", "relu", "needs the activation softmax or sigmoid"),
+        ("[Model]", "[Modle]", "line 1: .*did you mean 'model'"),
+        ("[Model]", "[tool]", "not an NNTrainer model"),
+        (" = ", ": ", "line 2: expected 'key = value'"),
+        ("type = conv2d", "type = conv2d\nshared_from = conv", "line 17: .* cycle"),
         ("[Model]", "", "line 2: .* comes before any"),
         ("epochs = 2", "optimizer = sgd", "the optimizer is on line 4 too"),
         ("pooling = average", "pooling = global_max", "takes no pool_size"),
@@ -89,6 +93,12 @@ def test_files_as_people_save_them(contents):
 def test_a_mistake_is_named_with_its_line(old, new, message):
     with pytest.raises(shohin.ModelError, match=message):
         shohin.load(CLEAN.replace(old, new).encode())
+
+
+def test_a_decimal_comma_does_not_pass_for_a_list():
+    steps = "type = step | iteration = 5,6 | learning_rate = 0.1, 0,01"
+    with pytest.raises(shohin.ModelError, match=r"line 6: .*decimal mark"):
+        from_bytes(ini(Model="loss = mse", LearningRateScheduler=steps, dense=DENSE).encode())
 
 
 def test_all_unsupported_layers_are_listed():
@@ -126,7 +136,7 @@ def test_mutated_files_give_only_model_errors():
             del contents[chance.randrange(len(contents)) :]
         try:
             source = from_bytes(bytes(contents))
-        except shohin.ModelError:
+        except shohin.ShohinError:
             continue
         inputs = [ops.argument((2, *spec.shape[1:]), spec.dtype) for spec in source.inputs]
         tensors = {
@@ -142,6 +152,42 @@ def test_mutated_files_give_only_model_errors():
 def test_a_long_chain_needs_no_recursion():
     layers = {f"layer{number}": "type = identity" for number in range(5000)}
     assert from_bytes(ini(first=DENSE, **layers).encode()).outputs[0].name == "layer4999"
+
+
+def test_the_layers_of_every_backbone_count_towards_the_limit(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.ini").write_text("[layer]\ntype = identity\n" * 50_000)
+    path = saved(tmp_path, dense=DENSE, first="backbone = a.ini", second="backbone = b.ini")
+    with pytest.raises(shohin.ModelError, match="more than 100,000 sections"):
+        read(path)
+
+
+def test_splits_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr("shohin.formats.nntrainer.network.MAXIMUM_TENSORS", 8)
+    with pytest.raises(shohin.ModelError, match="over 8 tensors"):
+        from_bytes(ini(parts="type = split | input_shape = 9 | axis = 3").encode())
+
+
+def test_weights_that_cannot_fit_are_refused_before_any_is_drawn():
+    layers = {f"layer{number}": "type = fully_connected | unit = 32768" for number in range(1025)}
+    with pytest.raises(shohin.MemoryBudgetError, match=r"needs 4,194,4\d\d MiB"):
+        from_bytes(ini(first=DENSE, **layers).encode())
+
+
+def test_a_chain_of_shared_layers_has_one_owner(tmp_path):
+    square, weights = "type = fully_connected | unit = 2", [normal(2, 2), normal(2)]
+    path = saved(
+        tmp_path,
+        weights,
+        a=f"{square} | input_shape = 2 | shared_from = b",
+        b=f"{square} | shared_from = c",
+        c=square,
+    )
+    expected = x = normal(1, 1, 1, 2)
+    for _ in range(3):
+        expected = expected @ weights[0] + weights[1]
+    assert list(read(path).parameters) == ["c:weight", "c:bias"]
+    assert_close(source_meaning(read(path), x)[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +226,23 @@ def test_a_training_run_s_state_may_follow_the_weights(tmp_path, tail):
 def test_weights_of_another_model_are_refused(tmp_path, count):
     with pytest.raises(shohin.ModelError, match=f"36 bytes of weights.*has {4 * count}"):
         shohin.load(saved(tmp_path, [np.ones(count)], dense=DENSE))
+
+
+def test_a_windows_path_finds_the_weights(tmp_path):
+    (tmp_path / "out").mkdir()
+    np.arange(9, dtype="<f4").tofile(tmp_path / "out" / "a.bin")
+    source = read(saved(tmp_path, Model=r"save_path = .\out\a.bin", dense=DENSE))
+    assert source.parameters["dense:bias"].tolist() == [6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("Net.BIN", "letter case of the file 'net.bin'"), ("é.bin", "as UTF-8")]
+)
+def test_a_misread_name_does_not_pass_for_an_untrained_model(tmp_path, name, message):
+    (tmp_path / name.lower()).write_bytes(bytes(36))
+    (tmp_path / "net.ini").write_text(ini(Model=f"save_path = {name}", dense=DENSE), "cp1252")
+    with pytest.raises(shohin.ModelError, match=f"line 2: save_path .*{message}"):
+        read(tmp_path / "net.ini")
 
 
 def test_weights_that_appear_later_are_noticed(tmp_path, caplog):

@@ -16,14 +16,15 @@ _HEADING = re.compile(r"(^|\r)[^\S\r\n]*\[[^\]\r\n]{1,200}\][^\S\r\n]*([#;\r]|$)
 
 
 def decoded(contents: memoryview) -> str:
-    """Older encodings differ from UTF-8 in comments at most, since names and values are ASCII."""
+    """Older encodings differ from UTF-8 only in comments and paths: the rest is ASCII."""
     return str(contents, json.detect_encoding(bytes(contents[:4])), "replace")
 
 
 def recognises(contents: memoryview) -> bool:
-    """Whether this is text with a [section] heading and keys."""
+    """Whether this is text with a [section] heading, and with keys or NNTrainer's own heading."""
     head = decoded(contents[:_HEAD])
-    return "=" in head and not _BINARY.search(head[:256]) and _HEADING.search(head) is not None
+    likely = "=" in head or "[model]" in head.lower()
+    return likely and not _BINARY.search(head[:256]) and _HEADING.search(head) is not None
 
 
 def read(file: ModelFile, load: Callable[[ModelFile], Source]) -> Source:

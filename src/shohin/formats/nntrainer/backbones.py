@@ -18,7 +18,8 @@ from shohin.graph.dtypes import FLOAT32
 from shohin.rewrites.batching import batched
 from shohin.specs import Shape
 
-DEEPEST = 32
+MAXIMUM_NESTING = 32
+MAXIMUM_SECTIONS = 100_000  # With those of every INI backbone.
 
 
 def _sample_shape(shape: Shape) -> Shape:
@@ -64,18 +65,22 @@ class Backbones:
     files: list[Path] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     _spliced: set[Path] = field(default_factory=set)
+    _count: int = 0
 
     def resolve(
         self, file: ModelFile, sections: Sequence[Section], depth: int = 0
     ) -> list[Section]:
         """The sections, with each INI backbone's layers in its place."""
+        self._count += len(sections)
+        if self._count > MAXIMUM_SECTIONS:
+            raise ModelError(f"the model has more than {MAXIMUM_SECTIONS:,} sections")
         resolved = []
         for section in sections:
             if "backbone" not in section or section.name in RESERVED:
                 resolved.append(section)
                 continue
             with lowering(f"backbone {section.title!r} on {section.place('backbone')}"):
-                path = file.neighbour(section.text("backbone"))
+                path = file.neighbour(section.path("backbone"))
                 other = map_file(path)
                 self.files.append(path)
                 if recognises(other.contents):
@@ -90,8 +95,8 @@ class Backbones:
     def _splice(self, section: Section, path: Path, file: ModelFile, depth: int) -> list[Section]:
         if path.resolve() in self._spliced:
             raise ModelError(f"{path.name} is spliced in twice, or into itself")
-        if depth >= DEEPEST:
-            raise ModelError(f"backbones may be nested {DEEPEST} deep")
+        if depth >= MAXIMUM_NESTING:
+            raise ModelError(f"backbones may be nested {MAXIMUM_NESTING} deep")
         self._spliced.add(path.resolve())
         self.warnings += [
             f"{section.place(key)}: {key} has no effect on an INI backbone, as in NNTrainer"

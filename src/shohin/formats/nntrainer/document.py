@@ -24,6 +24,7 @@ _HEADING = re.compile(r"\[([^\]]*)\]\s*([#;].*)?")
 _QUOTED = re.compile("[\"'\u201c\u2018]([^\"'\u201d\u2019]*)[\"'\u201d\u2019]\\s*([#;].*)?")
 _WHOLE = re.compile(r"[-+]?[0-9]{1,10}")
 _REAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"(?<![^,\s])0,0*[1-9]")  # In a list, 0,01 would pass for 0 and 1.
 
 
 def shown(text: str) -> str:
@@ -121,8 +122,11 @@ class Section:
             )
         raise ModelError(f"{self.place()}: [{self.title}] needs the key {key!r}")
 
-    def optional(self, key: str) -> str | None:
-        return self.text(key, "") or None
+    def path(self, key: str) -> str:
+        """A file's name. Windows's backslashes part folders too."""
+        if re.search("[\0\ufffd]", self.text(key)):
+            raise self.wrong(key, "a file's name; if it has accents, save this file as UTF-8")
+        return self.text(key).replace("\\", "/")
 
     def choice(self, key: str, words: Collection[str], default: str | None = None) -> str:
         word = self.text(key, default).lower()
@@ -163,6 +167,8 @@ class Section:
 
     def numbers(self, key: str, below: float = 1e30) -> list[float]:
         items = self.items(key)
+        if _DECIMAL_COMMA.search(self.text(key)):
+            raise self.wrong(key, "numbers with a point as their decimal mark")
         if not all(_REAL.fullmatch(item) and 0 <= float(item) < below for item in items):
             raise self.wrong(key, "a number of at least 0" + f" and below {below:g}" * (below <= 1))
         return list(map(float, items))

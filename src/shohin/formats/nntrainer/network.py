@@ -23,6 +23,7 @@ from shohin.graph.dtypes import FLOAT32
 from shohin.specs import Shape
 
 LARGEST_TENSOR = 2**31  # Elements in one weight, or in one sample's tensor.
+MAXIMUM_TENSORS = 2**20  # One split may make thousands.
 LOSS_LAYERS = ("mse", "cross_softmax", "cross_sigmoid", "constant_derivative")
 
 
@@ -101,6 +102,7 @@ class Network:
         given = dict(zip(self.inputs, inputs, strict=True))
         require(len({x.shape[0] for x in inputs}) == 1, "the inputs have different batch sizes")
         values: dict[str, list[Value]] = {}
+        count = 0
         for node in self._order:
             name = node.keys.name
             with lowering(f"{node.kind} {name!r}"):
@@ -110,6 +112,10 @@ class Network:
                 )
                 operands = [self._picked(values, *each) for each in node.sources] or [given[name]]
                 values[name] = _apply(node, operands, supply)
+                count += len(values[name])
+                require(
+                    count <= MAXIMUM_TENSORS, f"the layers make over {MAXIMUM_TENSORS:,} tensors"
+                )
                 if not self.users[name] and node.kind not in LOSS_LAYERS:
                     # A loss layer that [Model] names gives the activation that it computes.
                     finish = ACTIVATIONS.get(self.loss.removeprefix("cross_"), ACTIVATIONS["none"])

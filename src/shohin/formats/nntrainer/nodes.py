@@ -52,6 +52,11 @@ def _check_names(sections: Sequence[Section]) -> None:
             raise ModelError(f"{section.place()}: [{section.title}] is already on {first}")
 
 
+def _check_heading(section: Section, reserved: Sequence[str] = RESERVED) -> None:
+    if advice := suggestion(section.name, reserved):
+        raise ModelError(f"{section.place()}: [{section.title}] is not a layer{advice}")
+
+
 def _check_types(sections: Sequence[Section]) -> None:
     """Names every type that is missing, not just the first."""
     missing: dict[str, str] = {}
@@ -59,8 +64,7 @@ def _check_types(sections: Sequence[Section]) -> None:
         kind = section.text("type", "").lower()
         if kind in LAYER_TYPES or kind in missing:
             continue
-        if advice := suggestion(section.name, RESERVED):
-            raise ModelError(f"{section.place()}: [{section.title}] is not a layer{advice}")
+        _check_heading(section)
         described = f"{shown(section.text('type'))} on {section.place('type')}"
         if kind in _UNSUPPORTED:
             missing[kind] = f"{described} is not supported"
@@ -100,23 +104,33 @@ def _sources(
     return tuple(sources)
 
 
-def _owner(section: Section, known: Mapping[str, Section]) -> str:
-    seen = {section.name}
-    while "shared_from" in section:
-        section = known[_named(section, "shared_from", section.text("shared_from"), known)]
-        if section.name in seen:
-            raise ModelError(f"{section.place()}: shared_from goes round in a cycle")
-        seen.add(section.name)
-    return section.name
+def _owners(known: Mapping[str, Section]) -> dict[str, str]:
+    """For each layer, the one at the end of its chain of `shared_from`."""
+    owners = {name: name for name, section in known.items() if "shared_from" not in section}
+    for name in known:
+        chain = set()
+        while name not in owners:
+            section = known[name]
+            if name in chain:
+                raise ModelError(f"{section.place()}: shared_from goes round in a cycle")
+            chain.add(name)
+            name = _named(section, "shared_from", section.text("shared_from"), known)
+        owners.update(dict.fromkeys(chain, owners[name]))
+    return owners
 
 
 def read_nodes(sections: Sequence[Section], opaque: Mapping[str, Opaque]) -> dict[str, Node]:
     """By name, in the file's order."""
-    _check_names(sections)
     known = {each.name: each for each in sections if each.name not in RESERVED}
+    if all(each.name != "model" for each in sections):
+        for section in known.values():
+            _check_heading(section, ["model"])
+        raise ModelError("there is no [Model] section, so this is not an NNTrainer model")
+    if not known:
+        raise ModelError("the model has no layers: the file may be cut short")
+    _check_names(sections)
     _check_types([each for name, each in known.items() if name not in opaque])
-    if not known or all(each.name != "model" for each in sections):
-        raise ModelError("expected NNTrainer's [Model] section, and at least one layer")
+    owners = _owners(known)
     nodes: dict[str, Node] = {}
     previous = None
     for name, section in known.items():
@@ -128,7 +142,7 @@ def read_nodes(sections: Sequence[Section], opaque: Mapping[str, Opaque]) -> dic
             its_type = LAYER_TYPES[kind]
         section.allow(its_type.keys)
         sources = _sources(section, previous, known)
-        nodes[name] = Node(section, kind, its_type, sources, _owner(section, known))
+        nodes[name] = Node(section, kind, its_type, sources, owners[name])
         previous = section
     return nodes
 

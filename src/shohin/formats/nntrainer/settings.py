@@ -14,8 +14,9 @@ from shohin.specs import TrainingSettings
 
 _RATE_KEYS = ("learning_rate", "decay_rate", "decay_steps")
 _ADAM_KEYS = ("beta1", "beta2", "epsilon")
+_SAVE_KEYS = ("save_path", "save_best_path")
 _MODEL_KEYS = (
-    *("type", "epochs", "batch_size", "loss", "save_path", "save_best_path", "continue_train"),
+    *("type", "epochs", "batch_size", "loss", *_SAVE_KEYS, "continue_train"),
     *("memory_optimization", "fsu", "fsu_path", "fsu_lookahead", "loss_scale"),
     *("model_tensor_type", "tensor_format", "optimizer", *_RATE_KEYS, *_ADAM_KEYS),
 )
@@ -40,7 +41,7 @@ def _warned(settings: TrainingSettings, warning: str) -> TrainingSettings:
     return replace(settings, warnings=(*settings.warnings, warning))
 
 
-def _refused(settings: TrainingSettings, refusal: str) -> TrainingSettings:
+def refused(settings: TrainingSettings, refusal: str) -> TrainingSettings:
     return replace(settings, refusals=(*settings.refusals, refusal))
 
 
@@ -124,12 +125,10 @@ def _with_loss(settings: TrainingSettings, network: Network) -> TrainingSettings
         n for n, node in network.nodes.items() if node.kind in LOSS_LAYERS and network.users[n]
     ]
     if inner:
-        return _refused(settings, f"other layers follow the loss layer {inner[0]!r}")
+        return refused(settings, f"other layers follow the loss layer {inner[0]!r}")
     if any(kinds[1:]):
         names = ", ".join(repr(each.name) for each in network.outputs)
-        return _refused(
-            settings, f"there is a loss on several outputs ({names}), and one can train"
-        )
+        return refused(settings, f"there is a loss on several outputs ({names}), and one can train")
     if kind is None:
         return settings
     # Ours are means over a sample's positions, and some of NNTrainer's are sums.
@@ -150,7 +149,7 @@ def _with_weight_rules(settings: TrainingSettings, network: Network) -> Training
     for node in network.nodes.values():
         if node.kind != "dropout" and node.keys.number("dropout_rate", 0.0, below=1):
             place = node.keys.place("dropout_rate")
-            settings = _refused(settings, f"{place}: dropout inside {node.kind} is not supported")
+            settings = refused(settings, f"{place}: dropout inside {node.kind} is not supported")
     return replace(
         settings,
         trained=None if len(trained) == len(weights) else trained,
@@ -170,14 +169,14 @@ def _data_files(reserved: Mapping[str, Section]) -> list[str | None]:
     files = []
     for name, old_key in _DATA_SECTIONS.items():
         if (keys := reserved.get(name)) is None:
-            files.append(old.optional(old_key) if old else None)
+            files.append(old.path(old_key) if old and old_key in old else None)
             continue
         if old is not None:
             raise ModelError(f"{keys.place()}: [{keys.title}] cannot be used with [{old.title}]")
         keys.allow(("type", "path", "buffer_size"))
         keys.choice("type", ("file",))
         keys.integer("buffer_size", 1)
-        files.append(keys.text("path"))
+        files.append(keys.path("path"))
     return files
 
 
@@ -202,13 +201,14 @@ def training_settings(network: Network, warnings: Sequence[str]) -> TrainingSett
         training_data=training,
         validation_data=validation,
         test_data=test,
-        save_paths=tuple(filter(None, map(model.optional, ("save_path", "save_best_path")))),
+        save_paths=tuple(model.path(key) for key in _SAVE_KEYS if key in model),
         restarts=not model.flag("continue_train"),
+        untrained=bool(network.weights),
         warnings=tuple(warnings),
     )
     if model.flag("fsu"):
         advice = "fsu is not supported; remove it, and give a memory budget instead"
-        settings = _refused(settings, f"{model.place('fsu')}: {advice}")
+        settings = refused(settings, f"{model.place('fsu')}: {advice}")
     settings = _with_optimizer(settings, reserved)
     if scheduler := reserved.get("learningratescheduler"):
         kind = scheduler.choice("type", _SCHEDULE_KEYS)

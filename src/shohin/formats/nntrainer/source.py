@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from shohin.errors import InputError
 from shohin.formats.files import map_file
 from shohin.formats.nntrainer import writing
 from shohin.formats.nntrainer.backbones import Backbones
-from shohin.formats.nntrainer.document import parse
+from shohin.formats.nntrainer.document import Section, parse
 from shohin.formats.nntrainer.network import Network
-from shohin.formats.nntrainer.settings import training_settings
-from shohin.formats.nntrainer.weights import Contents, Weight, read_weights
+from shohin.formats.nntrainer.settings import refused, training_settings
+from shohin.formats.nntrainer.weights import Weight, contents, read_weights
 from shohin.formats.source import Lowered, ModelFile, Opener, Source, lowering
 from shohin.graph import ops
 from shohin.graph.core import Value
@@ -35,30 +36,45 @@ class Model:
     destination: Path = Path("model.ini")
 
 
+def _check_case(keys: Section, absent: Path) -> None:
+    """A name that Windows and macOS would find must not pass for a model with no weights yet."""
+    with suppress(OSError):
+        for name in os.listdir(absent.parent):
+            if name.casefold() == absent.name.casefold():
+                raise keys.wrong("save_path", f"the letter case of the file {name!r}")
+
+
+def _with_saved_weights(model: Model, file: ModelFile) -> Model:
+    keys, settings = model.network.reserved["model"], model.settings
+    if "save_path" not in keys or file.path is None:
+        return model
+    saved = keys.path("save_path")
+    path = file.path.absolute().parent / saved
+    # Even an absent file is watched, so that its appearance ends the cached programs.
+    model = replace(model, companions=[*model.companions, path])
+    if not os.path.lexists(path):
+        if not os.path.isabs(saved) and ".." not in Path(saved).parts:
+            _check_case(keys, path)
+        return model
+    weights = list(model.network.weights.values())
+    arrays, mid_run = read_weights(map_file(file.neighbour(saved)), weights)
+    if mid_run and not settings.restarts:
+        settings = refused(
+            settings,
+            f"{keys.place('continue_train')}: the optimizer's state in {saved} cannot be taken "
+            "up; remove continue_train to go on from the weights alone",
+        )
+    return replace(model, arrays=arrays, settings=replace(settings, untrained=False))
+
+
 def read_model(file: ModelFile, load: Callable[[ModelFile], Source]) -> IniSource:
     with lowering(file.name):
         preamble, sections = parse(file.contents)
         backbones = Backbones(load)
         network = Network(backbones.resolve(file, sections), backbones.opaque)
         settings = training_settings(network, backbones.warnings)
-        keys, companions = network.reserved["model"], list(backbones.files)
-        arrays: dict[str, Array] = {}
-        if (saved := keys.optional("save_path")) and file.path is not None:
-            if "\0" in saved:
-                raise keys.wrong("save_path", "a file's name")
-            # Even an absent file is watched, so that its appearance ends the cached programs.
-            companions.append(file.path.absolute().parent / saved)
-            if os.path.lexists(companions[-1]):
-                weights = list(network.weights.values())
-                arrays, mid_run = read_weights(map_file(file.neighbour(saved)), weights)
-                if mid_run and not settings.restarts:
-                    refusal = (
-                        f"{keys.place('continue_train')}: the optimizer's state in {saved} cannot "
-                        "be taken up; remove continue_train to go on from the weights alone"
-                    )
-                    settings = replace(settings, refusals=(*settings.refusals, refusal))
-        settings = replace(settings, untrained=bool(network.weights) and not arrays)
-        return IniSource(Model(network, settings, preamble, companions, arrays))
+        model = Model(network, settings, preamble, backbones.files, {})
+        return IniSource(_with_saved_weights(model, file))
 
 
 def _spec(name: str, title: str, sample: Shape) -> TensorSpec:
@@ -81,7 +97,7 @@ class IniSource(Source):
         self.operators = Counter(node.kind for node in network.nodes.values())
         weights = network.weights.values()
         self.parameters, self.statistics = (
-            Contents(
+            contents(
                 [each for each in weights if each.is_statistic == kind], model.arrays, model.seed
             )
             for kind in (False, True)

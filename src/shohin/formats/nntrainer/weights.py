@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
 from shohin.errors import ModelError
-from shohin.formats.source import ModelFile
+from shohin.formats.source import LazyArrays, ModelFile
+from shohin.graph.core import TensorType
+from shohin.runtime import limits
 from shohin.specs import Array, Shape
 
 FLOAT = np.dtype("<f4")
@@ -63,31 +66,19 @@ def drawn(weight: Weight, seed: int) -> Array:
     return array
 
 
-class Contents(Mapping[str, Array]):
+def contents(weights: Sequence[Weight], given: Mapping[str, Array], seed: int) -> LazyArrays:
     """The weights' arrays. Those that are not `given` are drawn when they are first needed."""
+    missing = sum(weight.size for weight in weights if weight.name not in given)
+    limits.require(missing * FLOAT.itemsize, "initialising the weights")
 
-    def __init__(self, weights: Sequence[Weight], given: Mapping[str, Array], seed: int) -> None:
-        self._weights = {weight.name: weight for weight in weights}
-        self._arrays, self._seed = dict(given), seed
+    @cache
+    def array(weight: Weight) -> Array:
+        return given[weight.name] if weight.name in given else drawn(weight, seed)
 
-    def __getitem__(self, name: str) -> Array:
-        weight = self._weights[name]
-        if name not in self._arrays:
-            try:
-                self._arrays[name] = drawn(weight, self._seed)
-            except MemoryError:
-                needed = weight.size * FLOAT.itemsize >> 20
-                raise ModelError(f"{name!r} needs {needed} MiB, which is not free") from None
-        return self._arrays[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._weights
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._weights)
-
-    def __len__(self) -> int:
-        return len(self._weights)
+    return LazyArrays(
+        {weight.name: partial(array, weight) for weight in weights},
+        {weight.name: TensorType(weight.shape, FLOAT) for weight in weights},
+    )
 
 
 def read_weights(file: ModelFile, weights: Sequence[Weight]) -> tuple[dict[str, Array], bool]:
@@ -98,11 +89,10 @@ def read_weights(file: ModelFile, weights: Sequence[Weight]) -> tuple[dict[str, 
     needed = sum(weight.size for weight in weights) * FLOAT.itemsize
     rest = len(file.contents) - needed
     if rest not in (0, _COUNTERS) and bytes(file.contents[needed : needed + 4]) != b"adam":
-        pointer = bytes(file.contents[:23]) == b"version https://git-lfs"
         cause = "is cut short, or is another model's" if rest < 0 else "is another model's"
         raise ModelError(
             f"the layers have {needed} bytes of weights, but {file.name} has {len(file.contents)}: "
-            f"it {'is a Git LFS pointer; run `git lfs pull`' if pointer else cause}"
+            f"it {cause}"
         )
     arrays, offset = {}, 0
     for weight in weights:

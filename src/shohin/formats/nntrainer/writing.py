@@ -21,7 +21,8 @@ from shohin.specs import Array
 
 _METADATA = "#metadata "  # The format has no place for it but a comment.
 _PIECE = 72  # Even with every character escaped, within the 1,024 that NNTrainer reads of a line.
-_BLOCK = 2**18
+_BLOCK = 2**18  # Elements written at once, so that a transposed weight is not copied whole.
+_FILE_KEYS = ("save_path", "backbone")
 
 
 def read_metadata(preamble: Sequence[str]) -> dict[str, str]:
@@ -54,10 +55,10 @@ def write_weights(file: BinaryIO, arrays: Iterable[Array]) -> None:
 def _files_named_by(path: Path) -> set[str]:
     try:
         sections = parse(map_file(path).contents)[1] if path.is_file() else []
-        names = [each.optional(key) for each in sections for key in ("save_path", "backbone")]
+        names = [each.path(key) for each in sections for key in _FILE_KEYS if key in each]
     except ModelError:
         return set()
-    return {os.path.normpath(name) for name in names if name}
+    return {os.path.normpath(name) for name in names}
 
 
 def _companion(path: Path, suffix: str, replaceable: set[str]) -> tuple[str, str]:
@@ -67,7 +68,7 @@ def _companion(path: Path, suffix: str, replaceable: set[str]) -> tuple[str, str
         final = path.with_suffix(numbered)
         if final != path and (final.name in replaceable or not os.path.lexists(final)):
             break
-    if any(mark in final.name for mark in "\"'\u201d\u2019\r\n"):
+    if any(mark in final.name for mark in "\"'\u201d\u2019\r\n\\"):
         raise InputError(f"cannot export to {path}: an INI file cannot name {final.name!r}")
     return numbered, final.name
 
@@ -90,7 +91,7 @@ def write_model(
             write_weights(open_file(suffix), arrays)
             section = section.with_value("save_path", name)
         elif backbone := network.opaque.get(section.name):
-            extension = Path(section.text("backbone")).suffix
+            extension = Path(section.path("backbone")).suffix
             suffix, name = _companion(path, f".backbone{next(backbones)}{extension}", replaceable)
             open_file(suffix).write(backbone.file.contents)
             section = section.with_value("backbone", name)
