@@ -9,6 +9,7 @@ import pytest
 
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats import tflite
+from shohin.formats.writing import write_model
 from tests.formats.tflite.building import Tensor, build, constant, fed, read, run, single, written
 from tests.support import assert_close, shared_path
 
@@ -121,6 +122,30 @@ def test_models_stay_inside_the_package(tmp_path):
     for package in (linked, climbing, absolute):
         with pytest.raises(ModelError, match="folder"):
             tflite.read_package(package)
+
+
+@pytest.mark.parametrize("name", ["../notes", "/notes", "a/../../notes", "..\\notes"])
+def test_a_member_outside_the_zips_folder_is_refused(name):
+    with pytest.raises(ModelError, match="outside the package's folder"):
+        read(zipped({**members(), name: b""}))
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [(b"", "empty"), (b"version https://git-lfs", "a Git LFS pointer"), (b"text", "neither")],
+)
+def test_a_model_that_is_none_is_named(contents, cause, tmp_path):
+    with pytest.raises(ModelError, match=f"^{tmp_path}: 'm.circle': it is {cause}"):
+        tflite.read_package(folder(tmp_path, {**members(), "m.circle": contents}))
+
+
+def test_other_files_in_a_folder_do_not_stop_its_export(tmp_path, caplog):
+    package = folder(tmp_path / "in", {**members(), "card.html": b"<html></html>"})
+    (tmp_path / "licence").write_text("outside")
+    (package / "licence").symlink_to(tmp_path / "licence")
+    write_model(tflite.read_package(package), tmp_path / "out", {})
+    assert (tmp_path / "out/card.html").read_bytes() == b"<html></html>"
+    assert not (tmp_path / "out/licence").exists() and "leaves out 'licence'" in caplog.text
 
 
 def test_a_member_that_unpacks_to_far_more_than_the_zip_is_refused():

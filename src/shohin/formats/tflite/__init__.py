@@ -25,7 +25,7 @@ def read(file: ModelFile) -> Source:
         return read_archive(file)
     from shohin.formats.tflite.source import read_model
 
-    return read_model(file)
+    return read_model(file.contents, file.name)
 
 
 def read_package(folder: Path) -> Source:

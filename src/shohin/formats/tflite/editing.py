@@ -13,7 +13,7 @@ from shohin.formats.tflite.calibration import bound_scales, settle_biases, with_
 from shohin.formats.tflite.draft import Draft
 from shohin.formats.tflite.lowering import Frame, Lowering
 from shohin.formats.tflite.model import Model, Subgraph
-from shohin.formats.tflite.parameters import Parameters, parameter_uses
+from shohin.formats.tflite.parameters import parameter_tensors, parameter_uses
 from shohin.formats.tflite.state import zero_state
 from shohin.formats.tflite.storage import decode, real_contents, with_contents
 from shohin.graph import ops
@@ -25,7 +25,7 @@ from shohin.specs import Array, Shape
 
 def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
     """Quantised weights are rounded at once, so the model stays whole before it is calibrated."""
-    parameters = Parameters(model).tensors
+    parameters = parameter_tensors(model)
     if unknown := [name for name in arrays if name not in parameters]:
         raise InputError(f"the model has no parameter {unknown[0]!r}")
     resized = {
@@ -71,7 +71,7 @@ def _follow_shapes(model: Model, resized: Mapping[str, tuple[Shape, Shape]]) -> 
     # Stand-ins keep the weights from being unpacked and folded only to learn their shapes.
     stand_ins = {
         name: ops.argument(tensor.shape, FLOAT32)
-        for name, tensor in Parameters(model).tensors.items()
+        for name, tensor in parameter_tensors(model).items()
     }
     state = {name: ops.constant(array) for name, array in zero_state(model).items()}
     inputs = [ops.argument(main.tensors[n].shape, main.tensors[n].dtype) for n in main.inputs]

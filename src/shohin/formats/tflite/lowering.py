@@ -78,10 +78,7 @@ class Frame:
         last_layer = max(layers, default=0)
         for position, operator in enumerate(operators):
             with lowering(describe(subgraph, operator)):
-                try:
-                    self._lower(operator, is_hidden=position < last_layer)
-                except MemoryError:
-                    raise ModelError("it makes a constant that does not fit in memory") from None
+                self._lower(operator, is_hidden=position < last_layer)
 
     def value(self, index: int) -> Value:
         tensor = self.tensors[index]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
+from shohin.formats.source import LazyArrays
 from shohin.formats.tflite.model import ABSENT, Model, Operator, Subgraph, Tensor
 from shohin.formats.tflite.registry import OPERATORS, Definition
 from shohin.formats.tflite.storage import real_contents
-from shohin.graph.dtypes import is_float
-from shohin.specs import Array
+from shohin.graph.core import TensorType
+from shohin.graph.dtypes import FLOAT32, is_float
 
 # Operators that may stand between a stored weight and its layer.
 UNPACKING = {"DEQUANTIZE", "QUANTIZE", "DENSIFY", "CAST", "RESHAPE", "TRANSPOSE"}
@@ -39,25 +41,21 @@ def _is_weight(definition: Definition, position: int, stored: Tensor, unpacked: 
     return position in definition.operands and stored.size > 1 and is_real
 
 
-class Parameters(Mapping[str, Array]):
-    """Quantised and sparse weights are expanded when asked for, so inference never pays."""
+def parameter_tensors(model: Model) -> dict[str, Tensor]:
+    subgraphs = [model.subgraphs[number] for number in model.reachable()]
+    return {
+        tensor.name: tensor
+        for subgraph in subgraphs
+        for tensor in parameter_uses(subgraph, subgraph.operators)
+    }
 
-    def __init__(self, model: Model) -> None:
-        subgraphs = [model.subgraphs[number] for number in model.reachable()]
-        self.tensors = {
-            tensor.name: tensor
-            for subgraph in subgraphs
-            for tensor in parameter_uses(subgraph, subgraph.operators)
-        }
 
-    def __getitem__(self, name: str) -> Array:
-        return real_contents(self.tensors[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
-
-    def __len__(self) -> int:
-        return len(self.tensors)
+def parameter_arrays(model: Model) -> LazyArrays:
+    """Quantised and sparse weights are expanded only when they are asked for."""
+    tensors = parameter_tensors(model)
+    makers = {name: partial(real_contents, tensor) for name, tensor in tensors.items()}
+    types = {
+        name: TensorType(tensor.shape, FLOAT32 if tensor.quantization else tensor.dtype)
+        for name, tensor in tensors.items()
+    }
+    return LazyArrays(makers, types)

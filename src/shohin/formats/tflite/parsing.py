@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shohin.errors import ModelError, UnsupportedError
-from shohin.formats.source import ModelFile
+from shohin.formats.strangers import failed_download
 from shohin.formats.tflite import FORMAT_NAMES
 from shohin.formats.tflite.model import (
     ABSENT,
@@ -45,11 +45,12 @@ SCHEMA_VERSION = 3
 NOTHING = np.zeros(0, np.uint8)
 
 
-def parse(file: ModelFile) -> Model:
-    if bytes(file.contents[4:8]) not in FORMAT_NAMES:
-        raise ModelError(f"{file.name} is neither a TFLite nor a Circle file")
+def parse(contents: memoryview) -> Model:
+    if bytes(contents[4:8]) not in FORMAT_NAMES:
+        kind = failed_download(bytes(contents[:256])) if contents else "empty"
+        raise ModelError(f"it is {kind or 'neither a TFLite nor a Circle file'}")
     with decoding("the file"):
-        return _Parser(file.contents).model()
+        return _Parser(contents).model()
 
 
 def buffer_bytes(contents: memoryview, buffer: Any) -> Array:

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from shohin.errors import UnsupportedError
-from shohin.formats.source import Lowered, ModelFile, Opener, Source, lowering
+from shohin.formats.source import Lowered, Opener, Source, lowering
 from shohin.formats.tflite import FORMAT_NAMES, calibration, editing
 from shohin.formats.tflite.checking import check
 from shohin.formats.tflite.lowering import Frame, Lowering
 from shohin.formats.tflite.model import Model, Tensor
-from shohin.formats.tflite.parameters import Parameters
+from shohin.formats.tflite.parameters import parameter_arrays
 from shohin.formats.tflite.parsing import parse
 from shohin.formats.tflite.settings import training_settings
 from shohin.formats.tflite.state import zero_state
@@ -23,9 +23,9 @@ from shohin.specs import Array, Quantization, TensorSpec
 LONGEST_TEXT_ENTRY = 2**24
 
 
-def read_model(file: ModelFile) -> FlatBufferSource:
-    with lowering(file.name):
-        model = parse(file)
+def read_model(contents: memoryview, name: str) -> FlatBufferSource:
+    with lowering(name):
+        model = parse(contents)
         check(model)
         return FlatBufferSource(model)
 
@@ -79,7 +79,7 @@ class FlatBufferSource(Source):
             for number in model.reachable()
             for operator in model.subgraphs[number].operators
         )
-        self.parameters = Parameters(model)
+        self.parameters = parameter_arrays(model)
         self.state = _initial_state(model)
         self.metadata = _text_entries(model)
         self.training = training_settings(model)
