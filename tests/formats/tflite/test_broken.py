@@ -43,6 +43,15 @@ def test_all_obstacles_are_listed_at_once():
         read(build(graph))
     for part in ("HASHTABLE_LOOKUP", "custom FlexErf", "weights_format=1", "STRING tensors"):
         assert part in str(refusal.value)
+    assert "convert without SELECT_TF_OPS" in str(refusal.value)
+
+
+def test_too_many_operators_are_refused_before_any_is_read(monkeypatch):
+    monkeypatch.setattr("shohin.formats.tflite.parsing.MAXIMUM_OPERATORS", 1)
+    graph = Subgraph()
+    graph.add("NEG", [graph.add("HASHTABLE_LOOKUP", [normal(2)])])
+    with pytest.raises(ModelError, match="2 operators"):
+        read(build(graph))
 
 
 def test_an_option_from_a_newer_schema_is_refused():

@@ -21,7 +21,9 @@ from tests.formats.tflite.building import (
     pack,
     read,
     run,
+    single,
     steps_apart,
+    table,
     unpack,
     written,
 )
@@ -30,13 +32,13 @@ from tests.formats.tflite.test_models import for_litert, model_bytes, random_inp
 from tests.support import assert_close, meaning
 
 
-def described(table, buffers):
+def described(item, buffers):
     """Every field of LiteRT's own object tree, with buffer numbers replaced by their bytes."""
-    if isinstance(table, list | np.ndarray):
-        return [described(each, buffers) for each in table] or None
-    if not hasattr(table, "Pack"):
-        return table
-    fields = {name: described(v, buffers) for name, v in vars(table).items() if name != "buffers"}
+    if isinstance(item, list | np.ndarray):
+        return [described(each, buffers) for each in item] or None
+    if not hasattr(item, "Pack"):
+        return item
+    fields = {name: described(v, buffers) for name, v in vars(item).items() if name != "buffers"}
     for name in fields.keys() & {"buffer", "metadataBuffer"}:
         held = [buffers[number].data for number in np.ravel(fields[name] or []).tolist()]
         fields[name] = [data.tobytes() for data in held if data is not None]
@@ -257,3 +259,19 @@ def test_a_classifier_whose_bias_is_shared_cannot_change_its_size():
     source = read(two_layers(np.int8, 0.15, 0)[0])
     with pytest.raises(UnsupportedError, match="2 layers share 'bias'"):
         source.with_tensors({"second": normal(3, 8), "bias": normal(3)})
+
+
+def test_other_signatures_are_named_and_keep_their_weights(caplog):
+    def signature(name, number):
+        x, y = ([table("TensorMap", name=each, tensorIndex=n)] for each, n in (("x", 0), ("y", 2)))
+        return table("SignatureDef", signatureKey=name, subgraphIndex=number, inputs=x, outputs=y)
+
+    x, weights = normal(3), normal(3)
+    first = single("MUL", [x, constant(weights, name="w")])
+    second = single("ADD", [x, constant(weights, fields={"buffer": 1})])
+    source = read(build(first, second, signatureDefs=[signature("scale", 0), signature("add", 1)]))
+    assert source.format == "TFLite (signatures that are not run: 'add')"
+    interpreter = LiteRT(written(source.with_tensors({"w": 2 * weights}))).interpreter
+    assert "keeps the old weights in 'add'" in caplog.text
+    assert_close(interpreter.get_signature_runner("scale")(x=x)["y"], x * 2 * weights)
+    assert_close(interpreter.get_signature_runner("add")(x=x)["y"], x + weights)

@@ -12,6 +12,10 @@ from shohin.formats.tflite.registry import OPERATORS, REDUNDANT_OPTIONS, Kind
 from shohin.graph.core import require
 
 MAXIMUM_NESTING = 32
+FLEX_ADVICE = (
+    ". Flex operators need TensorFlow itself: convert without SELECT_TF_OPS, "
+    "which for a recurrent layer takes a fixed batch size"
+)
 
 
 def describe(subgraph: Subgraph, operator: Operator) -> str:
@@ -27,7 +31,8 @@ def check(model: Model) -> None:
         if (name := model.main.tensors[index].type_name) in ("COMPLEX64", "RESOURCE"):
             obstacles.add(f"{name} inputs and outputs")
     if obstacles:
-        raise UnsupportedError(f"Shohin does not support: {', '.join(sorted(obstacles))}")
+        advice = FLEX_ADVICE if any(each.startswith("custom Flex") for each in obstacles) else ""
+        raise UnsupportedError(f"Shohin does not support: {', '.join(sorted(obstacles))}{advice}")
     _check_nesting(model)
     for subgraph in subgraphs:
         _check_order(subgraph)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from shohin.errors import ModelError
 from shohin.formats.source import lowering
 from shohin.formats.tflite.checking import describe
-from shohin.formats.tflite.model import ABSENT, Model, Operator, Subgraph, Tensor
+from shohin.formats.tflite.model import ABSENT, MAXIMUM_OPERATORS, Model, Operator, Subgraph, Tensor
 from shohin.formats.tflite.registry import OPERATORS, Definition, Kind, Layer, raw, real
 from shohin.formats.tflite.state import state_names
 from shohin.formats.tflite.storage import decode, integer_range
@@ -19,8 +19,6 @@ from shohin.formats.tflite.tensor_lists import with_row_updates
 from shohin.graph import ops
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float
-
-MAXIMUM_OPERATORS = 2**20
 
 
 class Lowering:

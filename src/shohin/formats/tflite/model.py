@@ -14,6 +14,7 @@ from shohin.graph.core import replaced
 from shohin.specs import Array, DType, Shape
 
 ABSENT = -1  # The tensor number of an optional input that is left out.
+MAXIMUM_OPERATORS = 2**20
 PACKED_BITS = {
     np.dtype(ml_dtypes.int4): 4,
     np.dtype(ml_dtypes.uint4): 4,
@@ -144,6 +145,7 @@ class Model:
     input_aliases: Mapping[int, tuple[str, ...]]  # Signature names, for the first subgraph.
     output_aliases: Mapping[int, tuple[str, ...]]
     metadata: Mapping[str, Array]
+    signatures: Mapping[str, int]  # Each one's subgraph.
 
     @property
     def identifier(self) -> bytes:
@@ -152,6 +154,11 @@ class Model:
     @property
     def main(self) -> Subgraph:
         return self.subgraphs[0]
+
+    @property
+    def other_signatures(self) -> list[str]:
+        """Those that are not run."""
+        return [name for name, number in self.signatures.items() if number]
 
     def reachable(self, roots: Iterable[int] = (0,)) -> list[int]:
         """These subgraphs, then those that they call."""

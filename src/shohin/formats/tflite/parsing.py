@@ -13,6 +13,7 @@ from shohin.formats.strangers import failed_download
 from shohin.formats.tflite import FORMAT_NAMES
 from shohin.formats.tflite.model import (
     ABSENT,
+    MAXIMUM_OPERATORS,
     Affine,
     Level,
     Model,
@@ -111,7 +112,11 @@ class _Parser:
             for entry in self.tables(self.root, "Metadata")
         }
         aliases = self.aliases("Inputs"), self.aliases("Outputs")
-        return Model(self.contents, subgraphs, *aliases, metadata)
+        signatures = {
+            self.text(entry.SignatureKey()): entry.SubgraphIndex()
+            for entry in self.tables(self.root, "SignatureDefs")
+        }
+        return Model(self.contents, subgraphs, *aliases, metadata, signatures)
 
     def aliases(self, side: str) -> dict[int, tuple[str, ...]]:
         found: dict[int, dict[str, None]] = {}
@@ -134,6 +139,8 @@ class _Parser:
     def subgraph(self, table: Any) -> Subgraph:
         if self.is_circle and scalar(table._tab, 5, "Int8") == 1:
             raise UnsupportedError("the channels-first data format of Circle 0.6 is not supported")
+        count = table.OperatorsLength()
+        require(count <= MAXIMUM_OPERATORS, f"{count} operators are over {MAXIMUM_OPERATORS}")
         inputs, outputs = self.integers(table, "Inputs"), self.integers(table, "Outputs")
         entries = list(self.tables(table, "Tensors"))
         _require_among([*inputs, *outputs], len(entries), "tensor")

@@ -30,6 +30,13 @@ def read_model(contents: memoryview, name: str) -> FlatBufferSource:
         return FlatBufferSource(model)
 
 
+def _format(model: Model) -> str:
+    name = FORMAT_NAMES[model.identifier]
+    if not model.other_signatures:
+        return name
+    return f"{name} (signatures that are not run: {', '.join(map(repr, model.other_signatures))})"
+
+
 def _spec(tensor: Tensor, aliases: Sequence[str]) -> TensorSpec:
     quantization = None
     if (affine := tensor.quantization) is not None:
@@ -69,7 +76,7 @@ class FlatBufferSource(Source):
     def __init__(self, model: Model) -> None:
         main = model.main
         self.model = model
-        self.format = FORMAT_NAMES[model.identifier]
+        self.format = _format(model)
         self.inputs = [_spec(main.tensors[n], model.input_aliases.get(n, ())) for n in main.inputs]
         self.outputs = [
             _spec(main.tensors[n], model.output_aliases.get(n, ())) for n in main.outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -197,6 +198,11 @@ def _append_associated_files(contents: memoryview, file: IO[bytes]) -> None:
 
 def write_model(model: Model, file: IO[bytes], metadata: Mapping[str, str]) -> None:
     _require_known(model)
+    if model.other_signatures:
+        logging.getLogger("shohin").warning(
+            "only the first signature is trained, so the export keeps the old weights in %s",
+            ", ".join(map(repr, model.other_signatures)),
+        )
     with decoding("the original file"):
         root, buffers = _edited_tables(model, metadata)
         tables = _pack(root, buffers, model.identifier)
