@@ -103,7 +103,7 @@ def settle_biases(draft: Draft) -> None:
         draft.replace_input(position, slots[2], _rounded(bias, reals, affine))
 
 
-def tied_groups(subgraph: Subgraph) -> list[set[int]]:
+def _tied_groups(subgraph: Subgraph) -> list[set[int]]:
     """The quantised tensors, in sets that must share one scale and zero point."""
     tensors = subgraph.tensors
     groups = {index: {index} for index, tensor in enumerate(tensors) if tensor.is_quantized}
@@ -138,14 +138,14 @@ def _fixed(subgraph: Subgraph) -> set[int]:
 
 def bound_scales(subgraph: Subgraph) -> set[int]:
     """The tensors that cannot choose a scale for themselves."""
-    return _fixed(subgraph).union(*(group for group in tied_groups(subgraph) if len(group) > 1))
+    return _fixed(subgraph).union(*(group for group in _tied_groups(subgraph) if len(group) > 1))
 
 
 def values_to_measure(frame: Frame) -> dict[str, Value]:
     fixed = _fixed(frame.subgraph)
     return {
         frame.tensors[index].name: value
-        for group in tied_groups(frame.subgraph)
+        for group in _tied_groups(frame.subgraph)
         if group.isdisjoint(fixed)
         for index in sorted(group)
         if frame.tensors[index].stored is None
@@ -188,7 +188,7 @@ def with_ranges(model: Model, ranges: Mapping[str, tuple[float, float]]) -> Mode
         for slot, index in enumerate(operator.inputs)
         if slot in OPERATORS[operator.kind].weights
     }
-    for group in tied_groups(model.main):
+    for group in _tied_groups(model.main):
         if group.isdisjoint(fixed):
             _calibrate(draft, group, ranges, are_weights=not group.isdisjoint(weights))
     settle_biases(draft)

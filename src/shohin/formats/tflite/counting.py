@@ -19,7 +19,7 @@ from shohin.graph.dtypes import is_float
 from shohin.graph.indexing import Gather, Scatter
 from shohin.specs import Array
 
-MOST_COUNTED_TURNS = 2**14  # NumPy counts them, at some 0.1 ms a turn.
+MOST_COUNTED_TURNS = 2**14  # NumPy counts them one by one, each time the model is lowered.
 
 
 def while_loop(turn: Body, condition: Value, carried: Sequence[Value]) -> list[Value]:
@@ -37,6 +37,7 @@ class _Loop:
 
     def __init__(self, region: Graph, carried: Sequence[Value], captured: Sequence[Value]) -> None:
         self.region = region
+        # `first` and `following` map each of the region's arguments to its first and next value.
         self.again, *results = region.outputs
         self.first = dict(zip(region.inputs, [*carried, *captured], strict=True))
         self.following = dict(zip(region.inputs[: len(carried)], results, strict=False))
@@ -60,18 +61,17 @@ class _Loop:
             found |= fresh
         return found
 
-    def _count(
-        self, counters: Sequence[Value], indices: Sequence[Value]
-    ) -> list[list[Array]] | None:
-        """The contents of `indices` at each turn, or None if there are too many turns."""
+    def _count(self, counters: Sequence[Value], indexing: Sequence[Node]) -> Array | None:
+        """The row that each node picks, as [turns, nodes]; or None if there are too many turns."""
+        indices = [node.inputs[1] for node in indexing]
         following = [self.following[each] for each in counters]
         counting = Graph(tuple(counters), (self.again, *following, *indices))
         counts, turns = [ops.known(self.first[each]) for each in counters], []
         for _ in range(MOST_COUNTED_TURNS):
             again, *results = interpret(counting, counts)
-            turns.append(results[len(counters) :])
+            turns.append([index.item() for index in results[len(counters) :]])
             if not again.all():
-                return turns
+                return np.array(turns, np.int64)
             if all(map(np.array_equal, counts, results)):
                 raise ModelError("the loop never ends")
             counts = results[: len(counters)]
@@ -115,12 +115,10 @@ class _Loop:
         ]
         writes = list(filter(self._only_fills, indexing))
         counters = [argument for argument in self.following if argument not in uncounted]
-        turns = self._count(counters, [node.inputs[1] for node in (*reads, *writes)])
+        turns = self._count(counters, [*reads, *writes])
         if turns is None:
             return None
-        rows = dict(
-            zip((*reads, *writes), map(np.concatenate, zip(*turns, strict=True)), strict=True)
-        )
+        rows = dict(zip([*reads, *writes], turns.T, strict=True))
         return self._scan(reads, writes, rows, len(turns))
 
     def _scan(
@@ -133,9 +131,8 @@ class _Loop:
 
         def step(*arguments: Value) -> list[Value]:
             places = [*changing, *(node.output for node in reads)]
-            mapping = replay(
-                self.region.nodes, self.first | dict(zip(places, arguments, strict=True))
-            )
+            mapping = self.first | dict(zip(places, arguments, strict=True))
+            replay(self.region.nodes, mapping)
             results = [*map(self.following.__getitem__, changing), *(n.inputs[2] for n in writes)]
             return [mapping[each] for each in results]
 

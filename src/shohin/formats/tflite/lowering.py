@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 from shohin.errors import ModelError
 from shohin.formats.source import lowering
 from shohin.formats.tflite.checking import describe
+from shohin.formats.tflite.layer import Layer, raw, real
 from shohin.formats.tflite.model import ABSENT, MAXIMUM_OPERATORS, Model, Operator, Subgraph, Tensor
-from shohin.formats.tflite.registry import OPERATORS, Definition, Kind, Layer, raw, real
+from shohin.formats.tflite.registry import OPERATORS, Definition, Kind
 from shohin.formats.tflite.state import state_names
 from shohin.formats.tflite.storage import decode, integer_range
 from shohin.formats.tflite.tensor_lists import with_row_updates
@@ -143,6 +144,7 @@ class Frame:
         return ops.widen(value) if is_float(value.dtype) else value
 
     def _stays_raw(self, operator: Operator, definition: Definition) -> bool:
+        """Whether an operator that no trained weight reaches works on raw integers."""
         if definition.kind == Kind.REAL or not operator.outputs:
             return False
         output = self.tensors[operator.outputs[0]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -128,6 +129,11 @@ class Subgraph:
     operators: tuple[Operator, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+
+    @cached_property
+    def makers(self) -> dict[int, Operator]:
+        """The operator that writes each tensor."""
+        return {index: operator for operator in self.operators for index in operator.outputs}
 
     def downstream(self, tensors: Iterable[int]) -> set[int]:
         """These tensors, and all that are computed from them."""

@@ -18,7 +18,7 @@ UNPACKING = {"DEQUANTIZE", "QUANTIZE", "DENSIFY", "CAST", "RESHAPE", "TRANSPOSE"
 
 def parameter_uses(subgraph: Subgraph, operators: Sequence[Operator]) -> Iterator[Tensor]:
     """The parameters of some of a subgraph's operators, in order and once for each use."""
-    written = {*subgraph.inputs, *(index for each in subgraph.operators for index in each.outputs)}
+    written = {*subgraph.inputs, *subgraph.makers}
     sources: dict[int, int] = {}
     for operator in subgraph.operators:
         if operator.kind in UNPACKING and operator.outputs:

@@ -30,6 +30,7 @@ from shohin.formats.tflite.schema import (
     OPTIONS_NAMES,
     TYPE_NAMES,
     decoding,
+    object_class,
     option_name,
     scalar,
     schema,
@@ -162,22 +163,24 @@ class _Parser:
             packed = self.vector(table, "CustomOptions").tobytes()
             elsewhere = table.LargeCustomOptionsSize() > 0
             return Operator(kind, inputs, outputs, {"packed": packed}, has_newer_options=elsewhere)
-        found, name = table.BuiltinOptions(), OPTIONS_NAMES.get(table.BuiltinOptionsType())
-        if table.BuiltinOptions2Type():
-            found = table.BuiltinOptions2()
-            name = LATER_OPTIONS_NAMES.get(table.BuiltinOptions2Type())
-        if found is None or name is None or name == "NONE":
-            unknown = found is not None and name is None
-            return Operator(kind, inputs, outputs, has_newer_options=unknown)
-        layout = getattr(getattr(schema, name), name + "T")
-        options, defaults = vars(layout.InitFromBuf(found.Bytes, found.Pos)), vars(layout())
-        values = {field: self.option(value) for field, value in options.items()}
-        chosen = [option_name(field) for field in values if values[field] != defaults[field]]
+        return Operator(kind, inputs, outputs, *self.builtin_options(table))
+
+    def builtin_options(self, operator: Any) -> tuple[dict[str, Any], frozenset[str], bool]:
+        """The options, those that are not at their default, and whether there are unknown ones."""
+        table, name = operator.BuiltinOptions(), OPTIONS_NAMES.get(operator.BuiltinOptionsType())
+        if operator.BuiltinOptions2Type():
+            table = operator.BuiltinOptions2()
+            name = LATER_OPTIONS_NAMES.get(operator.BuiltinOptions2Type())
+        if table is None or name is None or name == "NONE":
+            return {}, frozenset(), table is not None and name is None
+        layout = object_class(name)
+        fields, defaults = vars(layout.InitFromBuf(table.Bytes, table.Pos)), vars(layout())
+        options = {option_name(field): self.option(value) for field, value in fields.items()}
+        unchosen = {option_name(field): value for field, value in defaults.items()}
+        chosen = frozenset(each for each in options if options[each] != unchosen[each])
         # Sixteen further slots are more than any table will gain.
         later = range(slot_count(name), slot_count(name) + 16)
-        newer = any(found.Offset(slot_position(slot)) for slot in later)
-        named = {option_name(field): value for field, value in values.items()}
-        return Operator(kind, inputs, outputs, named, frozenset(chosen), newer)
+        return options, chosen, any(table.Offset(slot_position(slot)) for slot in later)
 
     def option(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):

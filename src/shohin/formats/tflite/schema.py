@@ -63,6 +63,11 @@ def slot_count(table_name: str) -> int:
     return len(builder.current_vtable)
 
 
+def object_class(table_name: str) -> Any:
+    """The generated class that holds a table's fields as attributes."""
+    return getattr(getattr(schema, table_name), table_name + "T")
+
+
 def slot_position(slot: int) -> int:
     return 4 + 2 * slot
 

@@ -13,11 +13,11 @@ from shohin.specs import Array
 
 
 def resource_name(subgraph: Subgraph, handle: int) -> str:
-    for operator in subgraph.operators:
-        if operator.kind == "VAR_HANDLE" and handle in operator.outputs:
-            parts = (operator.options.get(part) or "" for part in ("container", "shared_name"))
-            return "variable " + "/".join(parts).lstrip("/")
-    raise ModelError(f"tensor {subgraph.tensors[handle].name!r} is no variable's handle")
+    maker = subgraph.makers.get(handle)
+    if maker is None or maker.kind != "VAR_HANDLE":
+        raise ModelError(f"tensor {subgraph.tensors[handle].name!r} is no variable's handle")
+    parts = (maker.options.get(part) or "" for part in ("container", "shared_name"))
+    return "variable " + "/".join(parts).lstrip("/")
 
 
 def _holders(model: Model, subgraphs: Sequence[int]) -> Iterator[tuple[str, Tensor]]:

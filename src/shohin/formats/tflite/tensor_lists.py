@@ -28,7 +28,7 @@ class _Finder:
     def __init__(self, subgraph: Subgraph) -> None:
         self.tensors = subgraph.tensors
         self.inputs = set(subgraph.inputs)
-        self.makers = {index: each for each in subgraph.operators for index in each.outputs}
+        self.makers = subgraph.makers
         self.uses = Counter(index for each in subgraph.operators for index in each.inputs)
         self.uses.update(subgraph.outputs)
 

@@ -16,7 +16,7 @@ from shohin.errors import UnsupportedError
 from shohin.formats.tflite.archive import member_bytes, open_archive, unzipping
 from shohin.formats.tflite.model import Model, Sparsity, Subgraph, Tensor
 from shohin.formats.tflite.parsing import buffer_bytes
-from shohin.formats.tflite.schema import CIRCLE, DTYPES, decoding, scalar, schema
+from shohin.formats.tflite.schema import CIRCLE, DTYPES, decoding, object_class, scalar, schema
 from shohin.specs import Array
 
 ALIGNMENT = 16  # What the schema asks of a buffer's bytes.
@@ -73,7 +73,7 @@ def _table_vector(builder: Any, tables: Any) -> Any:
 
 
 def _new(name: str, /, **fields: Any) -> Any:
-    table = getattr(getattr(schema, name), name + "T")()
+    table = object_class(name)()
     vars(table).update(fields)
     return table
 

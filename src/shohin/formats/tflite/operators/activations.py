@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from shohin.errors import UnsupportedError
+from shohin.formats.tflite.layer import Layer
 from shohin.formats.tflite.model import Tensor
-from shohin.formats.tflite.registry import Layer
 from shohin.formats.tflite.storage import integer_range
 from shohin.graph import ops, quantization
 from shohin.graph.core import Value

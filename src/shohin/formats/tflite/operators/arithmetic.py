@@ -8,6 +8,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from shohin.formats.tflite.layer import Layer, raw
 from shohin.formats.tflite.operators.activations import (
     RELU6,
     RELU_N1_TO_1,
@@ -15,7 +16,7 @@ from shohin.formats.tflite.operators.activations import (
     finish,
     is_rectified,
 )
-from shohin.formats.tflite.registry import Kind, Layer, operator, raw
+from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, quantization
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import BOOL, INT32, is_float

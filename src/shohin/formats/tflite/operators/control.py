@@ -10,7 +10,8 @@ from functools import partial
 
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.counting import while_loop
-from shohin.formats.tflite.registry import Kind, Layer, operator, raw
+from shohin.formats.tflite.layer import Layer, raw
+from shohin.formats.tflite.registry import Kind, operator
 from shohin.formats.tflite.state import resource_name
 from shohin.graph import ops
 from shohin.graph.core import Value, require

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from shohin.errors import UnsupportedError
+from shohin.formats.tflite.layer import Layer, integer, ranked
 from shohin.formats.tflite.operators.custom import flexible_options
-from shohin.formats.tflite.registry import Layer, integer, operator, ranked
+from shohin.formats.tflite.registry import operator
 from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, INT32, INT64
@@ -95,11 +96,8 @@ def detection_post_process(
     )
     if options["max_classes_per_detection"] != 1:
         raise UnsupportedError("more than one class for a detection is not supported")
-    count, classes, limit = (
-        ranked(anchors, 2).shape[0],
-        options["num_classes"],
-        options["max_detections"],
-    )
+    count = ranked(anchors, 2).shape[0]
+    classes, limit = options["num_classes"], options["max_detections"]
     require(
         ranked(encodings, 3).shape[:2] == ranked(predictions, 3).shape[:2] == (1, count)
         and predictions.shape[2] - classes in (0, 1)  # There may be a background class first.

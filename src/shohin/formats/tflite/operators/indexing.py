@@ -4,16 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from shohin.formats.tflite.registry import (
-    LONGEST_TABLE,
-    Kind,
-    Layer,
-    integer,
-    integers,
-    operator,
-    ranked,
-    real,
-)
+from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integer, integers, ranked, real
+from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, quantization, rearrange
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float, is_integer
@@ -148,10 +140,14 @@ def one_hot(
     return rearrange.one_hot(indices, _counting(integer(depth)).size, on, off, axis)
 
 
+def _as_last_output(layer: Layer, positions: Value) -> Value:
+    return ops.cast(positions, layer.outputs[-1].dtype if layer.outputs else INT32)
+
+
 @operator("TOPK_V2", kind=Kind.MOVING)
 def top_k(layer: Layer, x: Value, count: Value) -> list[Value]:
     values, positions = rearrange.top_k(x, integer(count))
-    return [values, ops.cast(positions, layer.outputs[-1].dtype if layer.outputs else INT32)]
+    return [values, _as_last_output(layer, positions)]
 
 
 def _true_positions(mask: Value) -> Value:
@@ -180,13 +176,8 @@ def unique(layer: Layer, x: Value) -> list[Value]:
     firsts = ops.gather(order, _true_positions(opens), check=False)
     by_appearance = ops.argsort(firsts)
     places = ops.gather(ops.argsort(by_appearance), runs, check=False)
-    return [
-        ops.gather(x, ops.gather(firsts, by_appearance, check=False), check=False),
-        ops.cast(
-            ops.scatter(places, order, places, check=False),
-            layer.outputs[-1].dtype if layer.outputs else INT32,
-        ),
-    ]
+    distinct = ops.gather(x, ops.gather(firsts, by_appearance, check=False), check=False)
+    return [distinct, _as_last_output(layer, ops.scatter(places, order, places, check=False))]
 
 
 @operator("REVERSE_SEQUENCE", kind=Kind.MOVING)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integers, ranked
 from shohin.formats.tflite.operators.activations import (
     activate,
     activate_moved,
@@ -17,7 +18,7 @@ from shohin.formats.tflite.operators.activations import (
     is_rectified,
 )
 from shohin.formats.tflite.operators.custom import flexible_options
-from shohin.formats.tflite.registry import LONGEST_TABLE, Kind, Layer, integers, operator, ranked
+from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, quantization
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import INT32

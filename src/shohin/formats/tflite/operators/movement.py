@@ -7,17 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integer, integers, pairs, ranked
 from shohin.formats.tflite.operators.activations import activate_moved
-from shohin.formats.tflite.registry import (
-    LONGEST_TABLE,
-    Kind,
-    Layer,
-    integer,
-    integers,
-    operator,
-    pairs,
-    ranked,
-)
+from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, rearrange, resize
 from shohin.graph.core import Value, broadcast_shape, normal_axis, replaced, require
 from shohin.graph.dtypes import INT64, is_float

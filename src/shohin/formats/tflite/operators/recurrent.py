@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from shohin.errors import ModelError, UnsupportedError
+from shohin.formats.tflite.layer import Layer, ranked, raw, real
 from shohin.formats.tflite.operators.activations import activate_recurrent
-from shohin.formats.tflite.registry import Layer, operator, ranked, raw, real
+from shohin.formats.tflite.registry import operator
 from shohin.graph import normalization, ops, recurrent
 from shohin.graph.core import Value, require
 
@@ -26,6 +27,14 @@ def _require_float(layer: Layer) -> None:
 def _time_first(x: Value, time_major: bool) -> Value:
     """Its own inverse."""
     return ranked(x, 3) if time_major else ops.transpose(x, (1, 0, 2))
+
+
+def _over_steps(x: Value, time_major: bool, run: Callable[[Value], Value]) -> Value:
+    """Run a layer that takes [steps, batch, features] on a sequence, or on a single step."""
+    if x.rank == 2:
+        outputs = run(ops.expand_axis(x, 0))
+        return ops.reshape(outputs, outputs.shape[1:])
+    return _time_first(run(_time_first(x, time_major)), time_major)
 
 
 def _given(value: Value | None) -> Value:
@@ -127,13 +136,8 @@ def lstm(
     time_major: bool = True,
 ) -> Value:
     inputs = _padded(x, others, 24)
-    sequence = ops.expand_axis(x, 0) if x.rank == 2 else _time_first(x, time_major)
-    outputs = _Lstm(layer, inputs, activation, cell_clip, proj_clip).run(
-        sequence, 1, 18, inputs[20:]
-    )
-    return (
-        ops.reshape(outputs, outputs.shape[1:]) if x.rank == 2 else _time_first(outputs, time_major)
-    )
+    cell = _Lstm(layer, inputs, activation, cell_clip, proj_clip)
+    return _over_steps(x, time_major, partial(cell.run, first=1, states=18, scales=inputs[20:]))
 
 
 def _both_ways(outputs: Sequence[Value], time_major: bool, merge: bool) -> list[Value]:
@@ -188,11 +192,8 @@ def rnn(
     activation: int,
     time_major: bool = True,
 ) -> Value:
-    sequence = ops.expand_axis(x, 0) if x.rank == 2 else _time_first(x, time_major)
-    outputs = _rnn(layer, sequence, (weights, recurrence, bias, state), 4, activation)
-    return (
-        ops.reshape(outputs, outputs.shape[1:]) if x.rank == 2 else _time_first(outputs, time_major)
-    )
+    inputs = (weights, recurrence, bias, state)
+    return _over_steps(x, time_major, lambda steps: _rnn(layer, steps, inputs, 4, activation))
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_RNN", weights=(1, 2, 3, 5, 6, 7))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from shohin.formats.tflite.layer import Layer, integer, integers, ranked
 from shohin.formats.tflite.operators.activations import activate, finish
-from shohin.formats.tflite.registry import Kind, Layer, integer, integers, operator, ranked
+from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import normalization, ops, quantization
 from shohin.graph.core import Value, normal_axis, require
 from shohin.graph.dtypes import INT32

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from shohin.formats.tflite.registry import Layer, integers, operator
+from shohin.formats.tflite.layer import Layer, integers
+from shohin.formats.tflite.registry import operator
 from shohin.graph import fourier, ops
 from shohin.graph.core import Value, require
 from shohin.graph.dtypes import FLOAT32, UINT32
@@ -19,9 +20,8 @@ LONGEST_TRANSFORM = 2**20
 
 def _parts(z: Value) -> tuple[Value, Value]:
     require(z.dtype == np.uint64, f"expected complex numbers, found {z.dtype}")
-    return ops.bitcast(ops.cast(z, UINT32), FLOAT32), ops.bitcast(
-        ops.cast(z >> 32, UINT32), FLOAT32
-    )
+    real, imaginary = (ops.bitcast(ops.cast(word, UINT32), FLOAT32) for word in (z, z >> 32))
+    return real, imaginary
 
 
 @operator("RFFT2D")
