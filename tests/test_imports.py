@@ -17,6 +17,7 @@ ROOMS = [
     {"kernels"},
     {"codegen", "graph"},
     {"runtime", "checking"},
+    {"sizes"},
     {"errors", "replacing", "specs"},
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}

@@ -125,6 +125,17 @@ def test_run_takes_the_folders_and_tables_that_fit_takes():
     assert "[45, 3]" in shohin("run table.onnx named.npz").stdout
 
 
+def test_an_export_remembers_the_order_of_a_tables_columns():
+    for name, order in (("straight.csv", [0, 1, 2, 3]), ("turned.csv", [2, 0, 3, 1])):
+        heading = ",".join([*("abcd"[column] for column in order), "label"])
+        np.savetxt(name, np.c_[X[:, order], Y], delimiter=",", header=heading, comments="")
+    shohin("fit table.onnx straight.csv -o headed.onnx --epochs 1")
+    shohin("run headed.onnx turned.csv -o turned.npz")
+    session = onnxruntime.InferenceSession("headed.onnx")
+    expected = [session.run(None, {"input": row[None]})[0][0] for row in X]
+    assert_allclose(np.load("turned.npz")["output"], expected, atol=1e-5)
+
+
 def test_an_export_may_replace_the_model_but_not_a_device_and_keeps_its_format():
     write_model("own.tflite")
     warned = shohin("fit own.tflite blobs.npz -o own.tflite").stderr

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shohin
-from shohin.training.memory import parse_size
+from shohin.sizes import parse_size
 from tests import networks
 
 SCRIPT = """

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shohin.errors import InputError
+from shohin.training.data.columns import FeatureOrder
 from shohin.training.data.opening import Opener
 from tests.training.support import everything, examples, feed, write_photos
 
@@ -124,7 +125,7 @@ def test_label_columns_can_be_named_or_numbered(tmp_path):
 
 
 def test_validation_columns_are_matched_by_heading(tmp_path):
-    opener = Opener([feed(2)], True, (3,), feature_order=["width", "length"])
+    opener = Opener([feed(2)], True, (3,), feature_order=FeatureOrder(("width", "length"), True))
     records, _ = opener.open(saved(tmp_path, CLEAN))
     assert records.read(0)[0][0].tolist() == [-2, 1.5]
     with pytest.raises(InputError, match="differ in columns: 'height', 'width'"):

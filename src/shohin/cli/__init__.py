@@ -20,6 +20,7 @@ from shohin.cli.progress import ERASE_LINE, on_terminal
 from shohin.cli.run import run
 from shohin.cli.terminal import printable
 from shohin.errors import ShohinError
+from shohin.runtime.limits import out_of_memory
 
 __all__ = ["main"]
 
@@ -47,8 +48,8 @@ class _Commands(click.Group):
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             raise click.ClickException(printable(f"{where}{error.strerror or error}")) from None
-        except MemoryError:
-            raise click.ClickException("the system is out of memory") from None
+        except MemoryError as error:
+            raise click.ClickException(str(out_of_memory("the command", error))) from None
         except KeyboardInterrupt:
             raise SystemExit(128 + signal.SIGINT) from None
         finally:

@@ -14,8 +14,9 @@ import numpy as np
 
 from shohin.cli import options, paths
 from shohin.cli.progress import Bar
-from shohin.cli.terminal import duration, mebibytes, say, say_json, table
+from shohin.cli.terminal import duration, say, say_json, table
 from shohin.errors import InputError
+from shohin.sizes import format_size
 from shohin.specs import Array, Shape, TensorSpec, format_shape
 
 if TYPE_CHECKING:
@@ -131,7 +132,7 @@ def _summary(result: dict[str, Any]) -> str:
         ("Threads", str(result["threads"])),
         ("Time", f"median {median}, fastest {fastest}, 90% within {slow} ({result['runs']} runs)"),
         ("First result", f"{duration(result['first_result_seconds'])}, with loading and compiling"),
-        ("Peak memory", mebibytes(result["peak_bytes"])),
+        ("Peak memory", format_size(result["peak_bytes"])),
     ]
     return table(rows, "<<")
 

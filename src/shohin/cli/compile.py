@@ -13,8 +13,10 @@ from click.core import ParameterSource
 
 from shohin.cli import options
 from shohin.cli.fit import fit
-from shohin.cli.terminal import check_writable, mebibytes, say, say_json
+from shohin.cli.paths import check_outputs
+from shohin.cli.terminal import say, say_json
 from shohin.errors import InputError
+from shohin.sizes import format_size
 from shohin.specs import Shape
 
 if TYPE_CHECKING:
@@ -141,10 +143,6 @@ def compile_model(
 compile_model.params += [each for each in fit.params if each.name in _STEP_OPTIONS]
 
 
-def _size(count: int) -> str:
-    return mebibytes(count) if count >= 1 << 20 else f"{count / 1024:.1f} KiB"
-
-
 def _report(layout: Layout, files: list[Path], as_json: bool) -> None:
     sizes = {"arena": layout.arena_bytes, "weights": layout.weights_bytes, "code": len(layout.code)}
     if as_json:
@@ -159,8 +157,8 @@ def _report(layout: Layout, files: list[Path], as_json: bool) -> None:
     ):
         for spec, port in zip(specs, ports, strict=True):
             say(f"{kind} {spec.name}: {port.dtype} {list(port.shape)}")
-    parts = ", ".join(f"{part} {_size(size)}" for part, size in sizes.items())
-    say(f"It takes {_size(layout.total_bytes)}: {parts}")
+    parts = ", ".join(f"{part} {format_size(size)}" for part, size in sizes.items())
+    say(f"It takes {format_size(layout.total_bytes)}: {parts}")
 
 
 @click.command(short_help="Write the model that a compiled training step has trained.")
@@ -185,7 +183,7 @@ def collect(
     """Put the weights from STATE, which a device saved, into MODEL, the file that was compiled."""
     from shohin.deploy import collecting
 
-    check_writable(output)
+    check_outputs([output], [state, data, labels])
     if labels is not None and data is None:
         raise click.UsageError("--labels needs --data")
     collecting.collect(model, state, output, data if labels is None else (data, labels), normalize)

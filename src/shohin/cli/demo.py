@@ -7,8 +7,10 @@ from pathlib import Path
 import click
 
 from shohin.cli import options, paths
+from shohin.cli.paths import check_outputs
 from shohin.cli.progress import Progress
-from shohin.cli.terminal import check_writable, duration, mebibytes, say
+from shohin.cli.terminal import duration, say
+from shohin.sizes import format_size
 
 _FILES = Path(__file__).parents[1] / "demo"
 _EPOCHS = 5
@@ -26,7 +28,7 @@ def demo(output: Path | None, memory: str, threads: int | None) -> None:
     from shohin.training.trainer import Trainer
 
     if output is not None:
-        check_writable(output)
+        check_outputs([output], [])
         paths.check_export(output, "ONNX")
     say("A small network has learnt seven kinds of clothes, and has never seen a shoe.")
     say("The images are from Fashion-MNIST, by Zalando Research (MIT licence).\n")
@@ -51,7 +53,7 @@ def demo(output: Path | None, memory: str, threads: int | None) -> None:
         f"{before.accuracy:.1%} before, {after.accuracy:.1%} after"
     )
     step = duration(progress.step_seconds or 0)
-    say(f"Step time {step}, peak memory {mebibytes(peak_resident())} (budget {memory})")
+    say(f"Step time {step}, peak memory {format_size(peak_resident())} (budget {memory})")
     if output is not None:
         say(f"Wrote {output}")
     say("\nNext, your own: shohin fit MODEL.onnx FOLDER_OF_CLASS_FOLDERS -o tuned.onnx")

@@ -41,6 +41,7 @@ class Feeder:
     ) -> None:
         self._specs, self._must_normalize = specs, normalize is not None
         preprocessing = usage.preprocessing_with(parse_normalize(normalize) if normalize else None)
+        self._feature_order = usage.feature_order
         checked = given_shapes(specs, shapes)
         self._feeds = {
             spec.name: Feed(spec, checked.get(spec.name), preprocessing) for spec in specs
@@ -67,13 +68,12 @@ class Feeder:
             for image in found:
                 yield image, {name: Path(image)}
         elif path.suffix.lower() in TABLE_SUFFIXES and path.exists() and not array_file_kind(path):
-            rows, _ = Opener([self._feeds[name]], labelled=False, output=None).open(path)
+            opener = Opener([self._feeds[name]], False, None, feature_order=self._feature_order)
+            rows, _ = opener.open(path)
             for index in range(len(rows)):
                 (sample,), _ = rows.read(index)
-                yield (
-                    rows.place(index),
-                    {name: sample if isinstance(sample, Path) else sample[None]},
-                )
+                contents = sample if isinstance(sample, Path) else sample[None]
+                yield rows.place(index), {name: contents}
         else:
             yield argument, self._gather([argument])
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from shohin.cli.terminal import check_writable
 from shohin.errors import InputError
 
 _MODEL_FORMATS = {
@@ -26,11 +25,26 @@ def check_model_comes_first(model: Path, others: Iterable[Path | str | None]) ->
                 raise InputError(f"the model comes first: put {other} before {model}")
 
 
+def _check_writable(path: Path) -> None:
+    """Find out before the work, not after it."""
+    import tempfile
+
+    folder = path.absolute().parent
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {folder}")
+    if os.path.exists(path) and not os.path.isfile(path) and os.access(path, os.W_OK):
+        return  # A pipe, a device or a folder, whose parent does not matter.
+    try:
+        tempfile.TemporaryFile(dir=folder).close()  # Permissions alone do not tell, least for root.
+    except OSError as error:
+        raise InputError(f"cannot write {path} in {folder}: {error.strerror}") from None
+
+
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | None]) -> None:
     """Each output can be written, and is neither an input nor another output."""
     taken = {os.path.realpath(path): "reads" for path in inputs if path}
     for path in filter(None, outputs):
-        check_writable(path)
+        _check_writable(path)
         if use := taken.get(os.path.realpath(path)):
             raise InputError(f"cannot write {path}: this command also {use} it")
         taken[os.path.realpath(path)] = "writes"

@@ -12,7 +12,8 @@ from typing import Any
 
 import click
 
-from shohin.cli.terminal import duration, loss_text, mebibytes, printable, say, say_json
+from shohin.cli.terminal import duration, loss_text, printable, say, say_json
+from shohin.sizes import format_size
 
 ERASE_LINE = "\r\x1b[K"
 _REDRAW_SECONDS = 0.1
@@ -145,7 +146,7 @@ class Progress:
         written = " and ".join(map(str, paths))
         say(f"Wrote {written}" + (f", with the weights of epoch {best}" if best else ""))
         opening = f"Step time {duration(step)}, peak" if step else "Peak"
-        say(f"{opening} memory {mebibytes(peak)}")
+        say(f"{opening} memory {format_size(peak)}")
 
     def _announce(self, kind: str, event: dict[str, Any]) -> None:
         if kind == "start":

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from shohin.cli import charts
 from shohin.cli.progress import Progress
-from shohin.cli.terminal import duration, loss_text, mebibytes, printable
+from shohin.cli.terminal import duration, loss_text, printable
 from shohin.runtime.memory import peak_resident
 from shohin.runtime.workspace import StepTime
+from shohin.sizes import format_size
 from shohin.training.plan import Plan
 from shohin.training.results import Evaluation, History
-from shohin.training.trainer import Trainer
+from shohin.training.trainer import Trainer, session_of
 
 _MOST_LAYERS = 25
 _MOST_CLASSES = 20  # As many columns as the page is wide.
@@ -47,7 +48,7 @@ td { text-align: right; white-space: nowrap; padding: 1px .8em; font-variant-num
 def write_plan_report(path: Path, model: Path, trainer: Trainer) -> None:
     plan, steps = trainer.plan, trainer.profile()
     figures = [
-        ("Predicted peak", mebibytes(plan.peak)),
+        ("Predicted peak", format_size(plan.peak)),
         ("Step time", duration(sum(step.seconds for step in steps))),
     ]
     sections = [_facts(plan, figures), _memory(plan), _layers(steps)]
@@ -57,7 +58,7 @@ def write_plan_report(path: Path, model: Path, trainer: Trainer) -> None:
 def write_fit_report(
     path: Path, model: Path, trainer: Trainer, history: History, progress: Progress
 ) -> None:
-    result, plan = trainer._session.evaluate_last_fit(), trainer.plan
+    result, plan = session_of(trainer).evaluate_last_fit(), trainer.plan
     part = "validation" if history.best else "training"
     figures = [(f"{part.capitalize()} loss", loss_text(result.loss))]
     if result.accuracy is not None:
@@ -66,7 +67,7 @@ def write_fit_report(
         figures.append(("Best epoch", f"{history.best.number} of {len(history.epochs)}"))
     if progress.step_seconds is not None:
         figures.append(("Step time", duration(progress.step_seconds)))
-    figures.append(("Peak memory", mebibytes(peak_resident())))
+    figures.append(("Peak memory", format_size(peak_resident())))
     sections = [
         _facts(plan, figures),
         _curves(history, progress.curve),
@@ -88,7 +89,7 @@ def _write(path: Path, title: str, sections: Sequence[str]) -> None:
 
 
 def _facts(plan: Plan, figures: Sequence[tuple[str, str]]) -> str:
-    budget = [("Budget", mebibytes(plan.budget))] if plan.budget else []
+    budget = [("Budget", format_size(plan.budget))] if plan.budget else []
     return charts.facts([*figures, *budget, ("Trained parameters", f"{plan.trained_parameters:,}")])
 
 

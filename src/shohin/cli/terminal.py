@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
-
-from shohin.errors import InputError
 
 
 def printable(text: str) -> str:
@@ -36,10 +32,6 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def mebibytes(size: float) -> str:
-    return f"{size / (1 << 20):.1f} MiB"
-
-
 def loss_text(loss: float) -> str:
     """A regression's loss may be of any size."""
     return f"{loss:.4f}" if not loss or 1e-3 <= abs(loss) < 1e4 else f"{loss:.3e}"
@@ -62,20 +54,3 @@ def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
         for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)
-
-
-def check_writable(path: Path | None) -> None:
-    """Find out before the work, not after it."""
-    if path is None:
-        return
-    import tempfile
-
-    folder = path.absolute().parent
-    if not folder.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {folder}")
-    if os.path.exists(path) and not os.path.isfile(path) and os.access(path, os.W_OK):
-        return  # A pipe, a device or a folder, whose parent does not matter.
-    try:
-        tempfile.TemporaryFile(dir=folder).close()  # Permissions alone do not tell, least for root.
-    except OSError as error:
-        raise InputError(f"cannot write {path} in {folder}: {error.strerror}") from None

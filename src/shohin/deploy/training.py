@@ -17,9 +17,9 @@ from shohin.errors import InputError, MemoryBudgetError
 from shohin.formats.source import Source
 from shohin.kernels.contract import Machine
 from shohin.runtime.abi import WEIGHTS
+from shohin.sizes import MEBIBYTE, format_size
 from shohin.specs import Shape, TensorSpec, dtype_named
 from shohin.training.budget import Demands, Search
-from shohin.training.memory import MEBIBYTE, format_size
 from shohin.training.options import Options
 from shohin.training.trainer import Trainer, session_of
 

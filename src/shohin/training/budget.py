@@ -8,7 +8,7 @@ from typing import Any
 
 from shohin.compiler.requests import Choices
 from shohin.errors import MemoryBudgetError
-from shohin.training.memory import MEBIBYTE, format_size
+from shohin.sizes import MEBIBYTE, format_size
 
 _SEGMENTS = (2, 4, 8, 16)
 _KERNEL_BYTES, _STEP_BYTES = 3500, 2500  # Code and tables, for the step and for evaluation.

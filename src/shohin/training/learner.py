@@ -18,10 +18,10 @@ from shohin.errors import InputError
 from shohin.runtime import memory
 from shohin.runtime.pool import thread_count
 from shohin.runtime.workspace import Executable, StepTime, Workspace
+from shohin.sizes import MEBIBYTE
 from shohin.specs import Array, Shape
 from shohin.training import exporting
 from shohin.training.features import Features, kept_features
-from shohin.training.memory import MEBIBYTE
 from shohin.training.options import Options
 from shohin.training.plan import Plan
 from shohin.training.ports import Measurement, fill_inputs, fill_labels, joined, measure

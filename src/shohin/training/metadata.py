@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.training.data.columns import FeatureOrder
 from shohin.training.data.inputs import Preprocessing, parse_normalize
 
 KEY = "shohin"
@@ -22,6 +23,11 @@ class Usage:
     preprocessing: Preprocessing | None = None
     loss: str | None = None
     probabilities: bool = False  # Whether the model ends in its own softmax or sigmoid.
+    columns: tuple[str, ...] | None = None  # The headings of a table's features.
+
+    @property
+    def feature_order(self) -> FeatureOrder | None:
+        return FeatureOrder(self.columns, required=False) if self.columns else None
 
     def preprocessing_with(self, normalize: Preprocessing | None) -> Preprocessing | None:
         """The recorded preprocessing, with the user's normalisation if there is one."""
@@ -33,10 +39,15 @@ class Usage:
         images = None
         if (used := self.preprocessing) is not None:
             images = {"mean": used.mean, "deviation": used.deviation, "size": used.size}
-        entry = {"classes": self.class_names, "images": images, "loss": self.loss}
-        return {
-            KEY: json.dumps({"version": _VERSION, **entry, "probabilities": self.probabilities})
+        entry = {
+            "version": _VERSION,
+            "classes": self.class_names,
+            "images": images,
+            "loss": self.loss,
+            "probabilities": self.probabilities,
+            **({"columns": self.columns} if self.columns else {}),
         }
+        return {KEY: json.dumps(entry)}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Usage:
@@ -58,6 +69,8 @@ class Usage:
                     size = (height, width)
                 preprocessing = Preprocessing(numbers.mean, numbers.deviation, size)
             names = tuple(map(str, names)) if names else None
-            return cls(names, preprocessing, loss and str(loss), bool(entry["probabilities"]))
+            columns = tuple(map(str, entry.get("columns", ()))) or None
+            ends_itself = bool(entry["probabilities"])
+            return cls(names, preprocessing, loss and str(loss), ends_itself, columns)
         except _DAMAGE as error:
             raise ModelError(f"the model's metadata entry {KEY!r} is damaged: {error}") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shohin.training.memory import format_size
+from shohin.sizes import format_size
 
 
 @dataclass(frozen=True)

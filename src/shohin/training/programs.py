@@ -14,9 +14,9 @@ from shohin.compiler.requests import Choices, Examine, Prepare, Train
 from shohin.errors import MemoryBudgetError
 from shohin.runtime import limits
 from shohin.runtime.workspace import Executable, Workspace
+from shohin.sizes import MEBIBYTE, format_size
 from shohin.specs import Shape
 from shohin.training.budget import Candidate, Demands, Search
-from shohin.training.memory import MEBIBYTE, format_size
 from shohin.training.paging import paging_folder
 from shohin.training.plan import Plan
 from shohin.training.store import Store

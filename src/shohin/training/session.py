@@ -25,6 +25,7 @@ from shohin.specs import Array, Shape
 from shohin.training import tensorfile
 from shohin.training.data import images
 from shohin.training.data.batches import batch_shapes, convert_batch
+from shohin.training.data.columns import FeatureOrder
 from shohin.training.data.disk import scratch_file
 from shohin.training.data.examples import BatchBuffers, Examples, loading_bytes
 from shohin.training.data.inputs import Extents, Feed, extents_of
@@ -229,11 +230,12 @@ class Session:
         shapes = batch_shapes(self.feeds, inputs, self.options.batch_size, labels is None)
         return self._ready(shapes, False), inputs, labels
 
-    def _opener(self, columns: Sequence[str] | None = None) -> Opener:
+    def _opener(self, columns: tuple[str, ...] | None = None) -> Opener:
         options = self.options
+        order = FeatureOrder(columns, required=True) if columns else self._recorded.feature_order
         own, output = self.description.training, self._output()
         raw = own is not None and own.training_data is not None
-        return Opener(self.feeds, options.labelled, output, options.label_columns, columns, raw)
+        return Opener(self.feeds, options.labelled, output, options.label_columns, order, raw)
 
     def _examples(self, records: Records, callback: Callback | None) -> Examples:
         def report(done: int, total: int) -> None:
@@ -336,8 +338,11 @@ class Session:
         return result
 
     def export(self, path: Path) -> None:
-        usage = replace(self._recorded, class_names=self.class_names)
-        usage = replace(usage, preprocessing=self._preprocessing)
+        usage = replace(
+            self._recorded, class_names=self.class_names, preprocessing=self._preprocessing
+        )
+        if self._trained_on is not None:
+            usage = replace(usage, columns=self._trained_on.records.columns or usage.columns)
         if self._shapes is not None:
             ends_itself = self.learner.absorbed_activation
             usage = replace(usage, loss=self.options.loss, probabilities=ends_itself)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shohin.errors import InputError
 from shohin.training.data.delimited import Sheet, is_number, is_value, plain, to_number
@@ -12,6 +13,13 @@ _log = logging.getLogger("shohin")
 LABEL_HEADINGS = ("label", "labels", "class", "target", "category", "y")
 _ROW_NUMBER_HEADINGS = ("id", "index")
 _NAMES_SHOWN = 12
+
+
+class FeatureOrder(NamedTuple):
+    """The headings of the table that the model was trained on."""
+
+    headings: tuple[str, ...]
+    required: bool  # If not, a table with other headings is taken by position.
 
 
 def of_labels(sheet: Sheet, asked: Sequence[str], width: int | None) -> list[int]:
@@ -44,9 +52,8 @@ def of_images(sheet: Sheet, labels: Sequence[int]) -> int | None:
 
 
 def of_features(
-    sheet: Sheet, labels: Sequence[int], order: Sequence[str] | None, width: int | None
+    sheet: Sheet, labels: Sequence[int], order: FeatureOrder | None, width: int | None
 ) -> list[int]:
-    """`order` has the headings of the table that was trained on."""
     others = [column for column in sheet.columns if column not in labels]
     features = [
         n for n in others if sheet.kind(n) == "number" or any(map(is_value, sheet.sample(n)))
@@ -99,14 +106,18 @@ def _column(sheet: Sheet, name: str) -> int:
     raise InputError(f"{sheet.path} has no column {name!r}; its columns are {known}")
 
 
-def _ordered(sheet: Sheet, features: list[int], order: Sequence[str] | None) -> list[int]:
+def _ordered(sheet: Sheet, features: list[int], order: FeatureOrder | None) -> list[int]:
     headings = [sheet.heading(column) for column in features] if sheet.header else []
-    if order is None or headings == list(order) or all(map(is_number, headings)):
+    if order is None or tuple(headings) == order.headings or all(map(is_number, headings)):
         return features
-    if sorted(headings) != sorted(order) or len(set(headings)) < len(headings):
-        different = ", ".join(map(repr, sorted(set(headings) ^ set(order))))
-        raise InputError(f"{sheet.path} and the training data differ in columns: {different}")
-    return [features[headings.index(name)] for name in order]
+    if sorted(headings) == sorted(order.headings) and len(set(headings)) == len(headings):
+        return [features[headings.index(name)] for name in order.headings]
+    different = ", ".join(map(repr, sorted(set(headings) ^ set(order.headings))))
+    complaint = f"{sheet.path} and the training data differ in columns: {different}"
+    if order.required:
+        raise InputError(complaint)
+    _log.warning("%s; taking them by position", complaint)
+    return features
 
 
 def _listed(sheet: Sheet, columns: Sequence[int]) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 from shohin.errors import InputError
 from shohin.training.data import naming
 from shohin.training.data.arrayfiles import DiskArray, array_file_kind, open_archive, open_array
+from shohin.training.data.columns import FeatureOrder
 from shohin.training.data.folders import FolderRecords, subfolders
 from shohin.training.data.foreign import why_unreadable, wrong_contents
 from shohin.training.data.inputs import Extents, Feed, as_array
@@ -38,7 +39,7 @@ class Opener:
     labelled: bool
     output: Extents | None  # One sample's output, which sizes the labels of a raw file.
     label_columns: Sequence[str] = ()
-    feature_order: Sequence[str] | None = None
+    feature_order: FeatureOrder | None = None
     raw: bool = False  # Whether the model names data files, which are raw whatever their suffix.
 
     def open(self, data: Any, with_validation: bool = False) -> tuple[Records, Records | None]:

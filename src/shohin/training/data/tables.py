@@ -29,7 +29,7 @@ class TableRecords(Records):
         path: Path,
         labelled: bool,
         label_columns: Sequence[str],
-        feature_order: Sequence[str] | None,
+        feature_order: columns.FeatureOrder | None,
         width: int | None,
     ) -> None:
         """`width` is how many features the model takes, if that is fixed."""

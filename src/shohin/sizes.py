@@ -19,6 +19,6 @@ def parse_size(size: str | int) -> int:
 
 
 def format_size(size: float) -> str:
-    if 0 < size < MEBIBYTE / 10:
+    if 0 < size < MEBIBYTE:
         return f"{size / 1024:.1f} KiB" if size >= 1024 else f"{size:.0f} bytes"
     return f"{size / MEBIBYTE:,.1f} MiB"
