@@ -104,6 +104,16 @@ def test_merged_initializers_are_one_parameter_but_never_a_statistic():
     assert_close(reference(exported, [x])[0], x * 9)
 
 
+def test_many_copies_of_one_statistic_keep_short_names():
+    layers = [f"h{n + 1} = BatchNormalization(h{n}, one, one, one, one)" for n in range(50)]
+    text = f"g (float[1,2] h0) => (float[1,2] h50) {{ {' '.join(layers)} }}"
+    model = parse(text, one=np.ones(2, np.float32))
+    source, x = source_of(model), floats(1, 2)
+    assert len(source.statistics) == 100
+    assert max(map(len, source.statistics)) < 20
+    assert_close(reference(written(source), [x])[0], reference(model, [x])[0])
+
+
 @pytest.mark.parametrize("low", [-100, -np.inf])
 def test_an_attention_mask_is_no_parameter(low):
     text = """g (float[3,3] x) => (float[3,3] y) {

@@ -22,6 +22,7 @@ class _Editor:
         self.makers = {name: node for node in graph.node for name in node.output}
         self.tensors = {tensor.name: tensor for tensor in graph.initializer}
         self.uses: Counter[str] = Counter()
+        self._copies: Counter[str] = Counter()
         for each in all_graphs(graph):
             self.uses.update(name for node in each.node for name in node.input)
             self.uses.update(output.name for output in each.output)
@@ -42,10 +43,12 @@ class _Editor:
         return copy
 
     def give_own_copy(self, node: NodeProto, position: int, tensor: TensorProto) -> TensorProto:
-        name = node.input[position]
-        self.uses[name] -= 1
+        name = original = node.input[position]
+        self.uses[original] -= 1
         while name in self.uses or name in self.makers or name in self.tensors:
-            name = f"{name}.copy"
+            self._copies[original] += 1
+            number = self._copies[original]
+            name = f"{original}.copy{number if number > 1 else ''}"
         node.input[position] = name
         self.uses[name] = 1
         return self.add_copy(tensor, name)
@@ -67,6 +70,7 @@ def untie_settings(document: Document) -> None:
             elif name in aliases:
                 uses.append((node, position, role_of(str(node.op_type), position)))
     trained = {aliases[node.input[at]] for node, at, role in uses if role is Role.WEIGHT}
+    replaced_aliases = set()
     for node, position, role in uses:
         name = node.input[position]
         tensor = editor.tensors[aliases[name]]
@@ -75,10 +79,13 @@ def untie_settings(document: Document) -> None:
         if not (merged or tied) or not isinstance(name, str):
             continue
         if name != tensor.name and editor.uses[name] == 1:
-            editor.graph.node.remove(editor.makers.pop(name))
+            replaced_aliases.add(name)
             editor.add_copy(tensor, name)
         else:
             editor.give_own_copy(node, position, tensor)
+    for index in reversed(range(len(editor.graph.node))):
+        if not replaced_aliases.isdisjoint(editor.graph.node[index].output):
+            del editor.graph.node[index]
 
 
 def _class_axis(shape: Sequence[int], count: int) -> int | None:

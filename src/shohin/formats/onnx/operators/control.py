@@ -32,10 +32,16 @@ def _fixed(items: Sequence[Item]) -> list[Value]:
     return values
 
 
+def _is_data(value: Value) -> bool:
+    return value.size > 1 or is_float(value.dtype)
+
+
 def _is_setting(condition: Value) -> bool:
     """Whether it comes from a few integers alone, such as a sample rate or a flag."""
-    values = (value for node in ancestors([condition]) for value in node.outputs)
-    return all(value.size <= 1 and not is_float(value.dtype) for value in values)
+    # Stopping at data keeps a model with many branches from being walked whole for each.
+    nodes = ancestors([condition], stop=_is_data)
+    values = (value for node in nodes for value in (*node.inputs, *node.outputs))
+    return not _is_data(condition) and not any(map(_is_data, values))
 
 
 @operator("If")
