@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
-from shohin.errors import ModelError, ShohinError, UnsupportedError
+from shohin.errors import MemoryBudgetError, ModelError, ShohinError, UnsupportedError
 from shohin.graph import ops
 from shohin.graph.staging import ValueNeeded
 from tests.formats.onnx import test_control, test_operators
-from tests.formats.onnx.building import floats, parse, source_of, written
+from tests.formats.onnx.building import floats, parse, single, source_of, written
 from tests.formats.onnx.test_files import network
 
 
@@ -71,6 +71,18 @@ def test_a_tensor_must_fill_its_shape():
     broken.graph.initializer[0].dims[1] = 500
     with pytest.raises(ModelError, match=r"'w'.*needs 6000 bytes, but has 4800"):
         source_of(broken)
+
+
+def test_sizes_beyond_memory_are_refused_before_they_are_allocated():
+    huge = 10**12
+    image, _ = single("Col2Im", floats(1, 1, 1), [huge, 1], [1, 1], strides=[huge, 1])
+    with pytest.raises(MemoryBudgetError, match="this process may have"):
+        lower(source_of(image))
+    sparse = model("y = Add(x, w)")
+    parts = map(onnx.numpy_helper.from_array, (floats(1), np.array([0])), "wi")
+    sparse.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [huge]))
+    with pytest.raises(MemoryBudgetError, match="sparse tensor 'w' needs"):
+        source_of(sparse)
 
 
 def test_a_function_that_calls_itself():

@@ -73,7 +73,7 @@ class Document:
             )
             document.proto.ParseFromString(b"".join(map(bytes, pieces)))
         except (ModelError, DecodeError, UnicodeDecodeError) as error:
-            reason = error if isinstance(error, ModelError) else "it is damaged"
+            reason = error if isinstance(error, ModelError) else "it is damaged, or nested too deep"
             raise ModelError(f"{file.name} is not a valid ONNX model: {reason}") from None
         if not document.proto.HasField("graph"):
             raise ModelError(

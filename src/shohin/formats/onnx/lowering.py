@@ -19,7 +19,7 @@ from shohin.graph.core import Value, require
 Item: TypeAlias = "Value | list[Value] | None"
 
 # What Python raises when an operator's arithmetic on shapes meets operands that break its rules.
-_MISFITS = (ArithmeticError, IndexError, ValueError, TypeError, MemoryError)
+_MISFITS = (ArithmeticError, IndexError, ValueError, TypeError)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 from shohin.errors import ModelError, UnsupportedError
 from shohin.graph.core import MAXIMUM_ELEMENTS
 from shohin.graph.dtypes import is_narrow
+from shohin.runtime import limits
 from shohin.specs import Array, DType, Shape
 
 MAXIMUM_RANK = 32
@@ -72,6 +73,7 @@ def decode(tensor: TensorProto, raw: Array | None) -> Array:
 def densify(sparse: onnx.SparseTensorProto, values: Array, indices: Array) -> Array:
     name = sparse.values.name
     shape = _shape(name, tuple(sparse.dims))
+    limits.require(math.prod(shape) * values.itemsize, f"sparse tensor {name!r}")
     try:
         dense = np.zeros(shape, values.dtype)
         if indices.ndim == 2:

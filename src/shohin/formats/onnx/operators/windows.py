@@ -20,6 +20,7 @@ from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
 from shohin.graph.core import Value, require
 from shohin.graph.window import Padding, Slide, Window
+from shohin.runtime import limits
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 Integers = list[int] | None
@@ -255,6 +256,7 @@ def columns_to_image(
         f"{x.type} does not hold the blocks {block} of an image {spatial}",
     )
     cells = math.prod(spatial)
+    limits.require((cells + window.tap_count * x.shape[2]) * 8, "the table of an image's cells")
     numbers = np.arange(cells).reshape(1, *spatial)
     targets = np.full((*block, 1, *window.outputs), cells)  # Padding goes to one spare cell.
     for tap, source, target in window.taps():
