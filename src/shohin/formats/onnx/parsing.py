@@ -31,7 +31,7 @@ class _Scope:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # Of the calling node.
     depth: int = 0
     in_function: bool = False
-    named: bool = True
+    named: bool = True  # False inside a standard operator's body, which users never see.
 
 
 def default_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
@@ -87,7 +87,8 @@ class Parser:
             dense = tensor if isinstance(tensor, onnx.TensorProto) else None
             name = text((tensor.values if dense is None else dense).name)
             try:
-                stored[name] = self._stored(name, self.document.array(tensor), dense, True, scope)
+                array = self.document.array(tensor)
+                stored[name] = self._stored(name, array, dense, scope, is_initializer=True)
             except UnsupportedError as error:
                 self._refusals.setdefault(str(error), f"initializer {name!r}")
         inputs = [text(each.name) for each in graph.input]
@@ -134,15 +135,22 @@ class Parser:
         )
 
     def _stored(
-        self, name: str, array: Array, proto: onnx.TensorProto | None, listed: bool, scope: _Scope
+        self,
+        name: str,
+        array: Array,
+        proto: onnx.TensorProto | None,
+        scope: _Scope,
+        *,
+        is_initializer: bool,
     ) -> Stored:
         if scope.in_function:  # All of a function's calls share it, so it cannot be replaced.
             return Stored("", array, None, False)
         self._stored_names[name] += 1
         count = self._stored_names[name]
-        return Stored(name if count == 1 else f"{name}#{count}", array, proto, listed)
+        return Stored(name if count == 1 else f"{name}#{count}", array, proto, is_initializer)
 
     def _described(self, proto: NodeProto, stored: dict[str, Stored], scope: _Scope) -> Node | None:
+        """`_node`, with the node's name put on it and on its errors."""
         self._node_count += 1
         if self._node_count > MAXIMUM_NODES:
             raise ModelError(f"the model has more than {MAXIMUM_NODES} nodes")
@@ -160,6 +168,7 @@ class Parser:
         return node
 
     def _node(self, proto: NodeProto, stored: dict[str, Stored], scope: _Scope) -> Node | None:
+        """None for an unknown operator, and for a Constant, which goes into `stored`."""
         name, inputs, outputs = text(proto.op_type), _names(proto.input), _names(proto.output)
         node = Node(name, "", self._node_count, scope.opset or 0, inputs, outputs, _call, {})
         if proto.domain not in ("", "ai.onnx"):
@@ -189,7 +198,9 @@ class Parser:
         if name == "Constant":
             tensor = attributes["value"].t if "value" in attributes else None
             array = operator.function(**keywords).array
-            stored[outputs[0]] = self._stored(outputs[0], array, tensor, False, scope)
+            stored[outputs[0]] = self._stored(
+                outputs[0], array, tensor, scope, is_initializer=False
+            )
             return None
         for parameter in operator.positional:
             if parameter.name in keywords:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from functools import cache
 
 import numpy as np
@@ -38,8 +39,7 @@ def bit_width(dtype: DType) -> int:
     """The bits that an element takes in a file, where those of under a byte are packed."""
     if not is_narrow(dtype):
         return dtype.itemsize * 8
-    digits = dtype.name.split("_")[0].lstrip("abfilnotu")
-    return int(digits)
+    return int(re.findall(r"\d+", dtype.name)[0])  # As in "uint4" and "float8_e4m3fn".
 
 
 def _shape(name: str, extents: Shape) -> Shape:

@@ -19,6 +19,7 @@ from shohin.formats.onnx.operators import (  # noqa: F401  (Importing them regis
     reductions,
     resizing,
     sampling,
+    selecting,
     sequences,
     shapes,
     signals,

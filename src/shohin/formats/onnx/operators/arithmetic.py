@@ -14,12 +14,19 @@ from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
 from shohin.graph.logarithms import logarithm
 
+# The registry counts inputs by the signature, so a function of any number of them is wrapped.
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.absolute,
+    "Acos": widened(trigonometry.acos),
+    "Acosh": widened(trigonometry.acosh),
+    "Asin": widened(trigonometry.asin),
+    "Asinh": widened(trigonometry.asinh),
     "Atan": ops.atan,
+    "Atanh": widened(trigonometry.atanh),
     "BitwiseNot": lambda x: ~x,
     "Ceil": ops.ceil,
     "Cos": lambda x: ops.cos(x),
+    "Cosh": widened(trigonometry.cosh),
     "Erf": lambda x: ops.cast(ops.erf(real(x)), x.dtype),
     "Exp": lambda x: ops.exp(x),
     "Expm1": ops.expm1,
@@ -33,7 +40,9 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Round": ops.round_even,
     "Sign": lambda x: ops.sign(x),
     "Sin": lambda x: ops.sin(x),
+    "Sinh": widened(trigonometry.sinh),
     "Sqrt": lambda x: ops.sqrt(x),
+    "Tan": widened(trigonometry.tan),
     "Tanh": ops.tanh,
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
@@ -55,10 +64,6 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 }
 for _name, _function in (_UNARY | _BINARY).items():
     operator(_name)(_function)
-
-
-for _name in ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
-    operator(_name)(widened(getattr(trigonometry, _name.lower())))
 
 
 @operator("IsInf")

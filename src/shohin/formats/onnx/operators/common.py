@@ -45,6 +45,11 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     return normal
 
 
+def places_along(x: Value, axis: int) -> Value:
+    """0, 1, 2 and so on, shaped to broadcast along this axis of x."""
+    return ops.along_axis(ops.iota([x.shape[axis]]), axis, x.rank)
+
+
 def channels_last(x: Value) -> Value:
     require(x.rank > 2, f"expected a batch, channels and spatial axes, found {x.type}")
     return ops.move_axis(x, 1, -1)

@@ -68,6 +68,8 @@ def if_(
 
 
 class _Loop:
+    """The three ways to lower a Loop. Each raises UnsupportedError where it does not apply."""
+
     def __init__(self, body: Body, initial: Sequence[Item], context: Context) -> None:
         require(len(body.outputs) > len(initial), "its body has too few outputs")
         self.body, self.initial, self.context = body, initial, context
@@ -124,14 +126,14 @@ def loop(
     given = [turns or ops.constant(_ENDLESS, INT64), condition or ops.constant(True)]
     most, starts = map(scalar, tensors_only(given, "the trip count and the condition"))
     limit = ops.where(starts, ops.maximum(most, 0), 0)
-    this = _Loop(body, initial, context)
+    forms = _Loop(body, initial, context)
     if limit.array is not None and limit.array < _ENDLESS:
         with suppress(UnsupportedError):
-            return tuple(this.scanned(int(limit.array), must_continue=True))
+            return tuple(forms.scanned(int(limit.array), must_continue=True))
     with suppress(UnsupportedError):
-        count, *last = this.repeated(limit)
-        return tuple(this.scanned(known_integer(count)) if this.stacks else last)
-    return tuple(this.unrolled(known_integer(limit)))
+        count, *last = forms.repeated(limit)
+        return tuple(forms.scanned(known_integer(count)) if forms.stacks else last)
+    return tuple(forms.unrolled(known_integer(limit)))
 
 
 @operator("Scan", since=9)

@@ -1,20 +1,15 @@
-"""Reading, writing and selecting at positions that tensors give."""
+"""Reading and writing at positions that tensors give."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
-
-from shohin.formats.onnx.lowering import Context
-from shohin.formats.onnx.operators.common import known_integer, scalar
+from shohin.formats.onnx.operators.common import known_integer, places_along
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops, rearrange
 from shohin.graph.core import Value, normal_axis, replaced, require
-from shohin.graph.dtypes import BOOL, FLOAT32, INT64, compute_type, is_float
-from shohin.graph.elementwise import Map
+from shohin.graph.dtypes import INT64, compute_type, is_float
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _FUNCTIONS = {"none": "replace", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -68,10 +63,6 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction
     return _scattered(lambda a, b, how: ops.scatter_nd(a, indices, b, how), x, updates, reduction)
 
 
-def _counting(x: Value, axis: int) -> Value:
-    return ops.along_axis(ops.iota([x.shape[axis]]), axis, x.rank)
-
-
 @operator("TensorScatter")
 def tensor_scatter(
     cache: Value,
@@ -86,7 +77,7 @@ def tensor_scatter(
         axis > 0 and replaced(cache.shape, axis) == replaced(update.shape, axis),
         f"cannot write {update.type} into {cache.type} along axis {axis}",
     )
-    positions = _counting(update, axis)
+    positions = places_along(update, axis)
     if starts is not None:
         positions = positions + ops.along_axis(starts, 0, update.rank)
     if mode == "circular":
@@ -99,7 +90,7 @@ def reverse_sequence(
     x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Value:
     require(batch_axis != time_axis and x.rank > 1, f"{x.type} needs a batch axis and a time axis")
-    times, ends = _counting(x, time_axis), ops.along_axis(lengths, batch_axis, x.rank)
+    times, ends = places_along(x, time_axis), ops.along_axis(lengths, batch_axis, x.rank)
     sources = ops.where(times < ends, ends - 1 - times, times)
     return ops.gather_elements(x, ops.broadcast(sources, x.shape), time_axis)
 
@@ -108,113 +99,3 @@ def reverse_sequence(
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     off, on = ops.split(ops.reshape(values, [2]), 0, [1, 1])
     return rearrange.one_hot(indices, known_integer(depth), on, off, axis, from_end=True)
-
-
-def _true_count(mask: Value, counts: dict[Value, int]) -> int:
-    """Each question splits the program, and exporters index by one mask again and again."""
-    if mask.operation == Map("not") and mask.dtype == BOOL:
-        return mask.size - _true_count(mask.node.inputs[0], counts)
-    if mask not in counts:
-        counts[mask] = known_integer(ops.reduce_sum(ops.cast(ops.cast(mask, BOOL), INT64)))
-    return counts[mask]
-
-
-def _true_positions(mask: Value, context: Context) -> Value:
-    count = _true_count(mask, context.shared.true_counts)
-    if count in (0, mask.size):
-        return ops.iota([count])
-    return ops.slice_axis(ops.compact(ops.cast(mask, BOOL))[0], 0, 0, count)
-
-
-def _coordinates(positions: Value, shape: tuple[int, ...]) -> list[Value]:
-    return [
-        ops.remainder(positions / max(math.prod(shape[axis + 1 :]), 1), max(extent, 1))
-        for axis, extent in enumerate(shape)
-    ]
-
-
-@operator("NonZero")
-def nonzero(x: Value, *, context: Context) -> Value:
-    positions = _true_positions(x, context)
-    if x.rank == 0:
-        return ops.full((0, positions.size), 0, INT64)
-    return ops.stack(_coordinates(positions, x.shape))
-
-
-@operator("Compress")
-def compress(x: Value, condition: Value, *, axis: int | None = None, context: Context) -> Value:
-    source = ops.reshape(x, [x.size]) if axis is None else x
-    return ops.gather(source, _true_positions(condition, context), axis or 0)
-
-
-def _sorted_rows(rows: Value) -> Value:
-    """The stable lexicographic order of a matrix's rows."""
-
-    def by_column(order: Value, column: Value) -> list[Value]:
-        keys = ops.gather(column, order, check=False)
-        return [ops.gather(order, ops.argsort(keys), check=False)]
-
-    start = ops.constant(np.arange(rows.shape[0]))
-    return ops.scan(by_column, [start], [ops.transpose(rows, (1, 0))], rows.shape[1], True)[0]
-
-
-@operator("Unique")
-def unique(
-    x: Value, *, axis: int | None = None, sorted: int = 1, context: Context
-) -> tuple[Value, ...]:
-    source = ops.reshape(x, [x.size]) if axis is None else x
-    items = ops.move_axis(source, axis or 0, 0)
-    total = items.shape[0]
-    if total == 0:
-        return source, *[ops.full([0], 0, INT64)] * 3
-    rows = ops.reshape(items, (total, items.size // total))
-    order = _sorted_rows(rows)
-    ranked = ops.gather(rows, order, check=False)
-    later, earlier = ops.slice_axis(ranked, 0, 1, None), ops.slice_axis(ranked, 0, 0, -1)
-    differs = ops.not_equal(later, earlier) & ~(ops.is_nan(later) & ops.is_nan(earlier))
-    is_first = ops.pad_constant(ops.reduce_max(differs, 1), [(1, 0)], True)
-    starts = _true_positions(is_first, context)
-    firsts = ops.gather(order, starts, check=False)
-    counts = ops.pad_constant(starts, [(-1, 1)], total) - starts
-    groups = ops.cumulative("add", ops.cast(is_first, INT64), 0) - 1
-    inverse = ops.scatter(ops.zeros_like(order), order, groups, check=False)
-    if not sorted:
-        appearance = ops.argsort(firsts)
-        firsts, counts = (ops.gather(each, appearance, check=False) for each in (firsts, counts))
-        inverse = ops.gather(ops.argsort(appearance), inverse, check=False)
-    return ops.gather(source, firsts, axis or 0, check=False), firsts, inverse, counts
-
-
-@operator("NonMaxSuppression")
-def non_max_suppression(
-    boxes: Value,
-    scores: Value,
-    limit: Value | None = None,
-    overlap: Value | None = None,
-    threshold: Value | None = None,
-    *,
-    center_point_box: Literal[0, 1] = 0,
-    context: Context,
-) -> Value:
-    require(
-        scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4),
-        f"boxes {boxes.type} do not go with scores {scores.type}",
-    )
-    if limit is None or limit.size == 0 or scores.size == 0:
-        return ops.full((0, 3), 0, INT64)
-    batch, classes, count = scores.shape
-    first, second = ops.split(boxes, 2, [2, 2])
-    if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    corners = ops.concat([ops.minimum(first, second), ops.maximum(first, second)], 2)
-    order = ops.argsort(scores, descending=True)
-    numbers = ops.reshape(order + _counting(scores, 0) * count, (batch * classes, count))
-    ranked = ops.gather(ops.reshape(corners, (batch * count, 4)), numbers, check=False)
-    candidates = ops.full(numbers.shape, True, BOOL)
-    if threshold is not None and threshold.size:
-        passing = ops.gather_elements(scores, order, 2) > scalar(threshold)
-        candidates = ops.reshape(passing, numbers.shape)
-    overlap = overlap if overlap and overlap.size else ops.constant(0, FLOAT32)
-    kept = _true_positions(ops.suppress(ranked, candidates, overlap, limit), context)
-    chosen = ops.gather(ops.reshape(order, [order.size]), kept, check=False)
-    return ops.stack([*_coordinates(kept, scores.shape)[:2], chosen], 1)

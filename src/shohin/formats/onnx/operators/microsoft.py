@@ -32,14 +32,14 @@ operator("com.microsoft.QuantizeLinear")(quantize)
 operator("com.microsoft.DequantizeLinear")(dequantize)
 
 
-def _like(x: Value, real: Value, scale: Value, zero: Value | None = None) -> Value:
+def _quantized_like(x: Value, real: Value, scale: Value, zero: Value | None = None) -> Value:
     return quantize(real, scale, zero or ops.full((), 0, x.dtype))
 
 
 def _unary(function: Callable[[Value], Value], x: Value, *factors: Value) -> Value:
     require(len(factors) in (3, 4), "it needs the scales and zero points of its input and output")
     x_scale, x_zero, y_scale, *y_zero = factors
-    return _like(x, function(dequantize(x, x_scale, x_zero)), y_scale, *y_zero)
+    return _quantized_like(x, function(dequantize(x, x_scale, x_zero)), y_scale, *y_zero)
 
 
 def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
@@ -54,7 +54,7 @@ def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
         y_zero: Value | None = None,
     ) -> Value:
         real = function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
-        return _like(a, real, y_scale, y_zero)
+        return _quantized_like(a, real, y_scale, y_zero)
 
     return lower
 
@@ -80,9 +80,9 @@ def softmax(x: Value, *factors: Value, opset: int, axis: int = -1) -> Value:
     return ops.reshape(_unary(lambda real: ops.softmax(real, along), rows, *factors), x.shape)
 
 
-def _pooled(pool: Callable[[Value], Value], last: int, x: Value, *factors: Value) -> Value:
-    y = _unary(pool, channels_first(x) if last else x, *factors)
-    return channels_last(y) if last else y
+def _pooled(pool: Callable[[Value], Value], is_last: int, x: Value, *factors: Value) -> Value:
+    y = _unary(pool, channels_first(x) if is_last else x, *factors)
+    return channels_last(y) if is_last else y
 
 
 @operator("com.microsoft.QLinearGlobalAveragePool")

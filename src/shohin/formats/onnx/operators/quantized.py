@@ -109,6 +109,7 @@ def _per_row(factor: Value) -> Value:
 
 
 def lone(factor: Value) -> Value:
+    """One scale or zero point for a whole tensor as a scalar, whatever rank the file gives it."""
     return ops.reshape(factor, ()) if factor.size == 1 else factor
 
 

@@ -75,10 +75,8 @@ def resize_(
         if keep_aspect_ratio_policy != "stretch":
             choose = min if keep_aspect_ratio_policy == "not_larger" else max
             factor = choose(size / extent for size, extent in zip(targets, extents, strict=True))
-            targets, factors = (
-                [int(factor * each + 0.5) for each in extents],
-                [factor] * len(listed),
-            )
+            targets = [int(factor * each + 0.5) for each in extents]
+            factors = [factor] * len(listed)
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         starts, ends = ops.known(roi).astype(np.float64).reshape(2, len(listed)).tolist()
         regions = list(zip(starts, ends, strict=True))

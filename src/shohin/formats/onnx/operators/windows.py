@@ -262,9 +262,7 @@ def columns_to_image(
     for tap, source, target in window.taps():
         targets[tap][target] = numbers[source]
     planes = (x.shape[0], x.shape[1] // window.tap_count)
-    image, updates = (
-        ops.full((*planes, cells + 1), 0, x.dtype),
-        ops.reshape(x, (*planes, targets.size)),
-    )
+    image = ops.full((*planes, cells + 1), 0, x.dtype)
+    updates = ops.reshape(x, (*planes, targets.size))
     image = ops.scatter(image, ops.constant(targets.reshape(-1)), updates, 2, "add", check=False)
     return ops.reshape(ops.slice_axis(image, 2, 0, cells), (*planes, *spatial))
