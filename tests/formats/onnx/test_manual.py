@@ -1,11 +1,18 @@
-"""The operator table in docs/onnx.md. Run this file as a module to write it again."""
+"""docs/onnx.md: its examples, and its operator table, which running this module writes again."""
 
+import inspect
 import re
+import shlex
 from pathlib import Path
 
+import numpy as np
 import onnx
 
-from shohin.formats.onnx import operators, registry  # noqa: F401
+from shohin.formats.onnx import operators, registry
+from tests.deploy.exports import shohin as command
+from tests.formats.onnx.building import reference
+from tests.formats.onnx.test_files import network
+from tests.support import assert_close
 
 PAGE = Path(__file__).parents[3] / "docs" / "onnx.md"
 GENERATED = re.compile(r"(?<=<!-- operators -->\n).*(?=<!-- end -->)", re.DOTALL)
@@ -24,6 +31,22 @@ def table():
         groups.setdefault(attributes(name), []).append(name)
     rows = [f"| {', '.join(names)} | {listed or 'none'} |\n" for listed, names in groups.items()]
     return "".join(["| Operators | Attributes |\n", "|---|---|\n", *rows])
+
+
+def test_the_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(network(), "net.onnx")
+    (expected,) = reference("net.onnx", [np.ones((1, 3, 8, 8), np.float32)])
+    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", PAGE.read_text(), re.M | re.S)
+    *examples, (_, new_operator) = blocks
+    assert new_operator in inspect.getsource(operators.activations)
+    names = {}
+    for language, text in examples:
+        if language == "python":
+            exec(text, names)
+            assert_close(names.pop("outputs")[0], expected)
+        else:
+            command(*shlex.split(text, comments=True)[1:])
 
 
 def test_the_table_is_current():
