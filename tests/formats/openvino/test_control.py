@@ -52,6 +52,33 @@ def test_if(tmp_path, same_shapes, condition):
     check(branch(tmp_path, same_shapes), np.array(condition), X)
 
 
+def nested(x, depth, stacked):
+    """Loops inside one another that add ones, each for up to three turns while the sum is small."""
+    make = oracle().opset15
+    if depth == 0:
+        return (x + make.constant(np.float32([1, 1]))).output(0)
+    carried = make.parameter([2], np.float32)
+    following = make.result(nested(carried, depth - 1, stacked))
+    total = make.reduce_sum(following.input_value(0), [0])
+    again = make.result(make.less(total, np.float32(15)))
+    node = make.loop(make.constant(np.int64(3)).output(0), make.constant(True).output(0))
+    node.set_function(oracle().Model([following, again], [carried]))
+    node.set_special_body_ports([-1, 1])
+    node.set_merged_input(carried, x.output(0), following.output(0))
+    last = node.get_iter_value(following.output(0), -1)
+    if stacked:
+        node.get_concatenated_slices(following.output(0), 0, 1, 1, -1, 0)
+    node.validate_and_infer_types()
+    return last
+
+
+def test_a_loop_inside_another_may_stop_early(tmp_path):
+    x, start = oracle().opset15.parameter([2], np.float32), np.float32([0, 1])
+    check(saved(tmp_path / "last.xml", [nested(x, 2, False)], [x]), start)
+    with pytest.raises(shohin.UnsupportedError, match="a shape inside a loop depends"):
+        in_shohin(saved(tmp_path / "stacked.xml", [nested(x, 2, True)], [x]), start)
+
+
 def test_bodies_count_each_time_that_they_are_lowered(tmp_path, monkeypatch):
     path = loop(tmp_path, 4, True)
     layers = path.read_text().count("<layer ")

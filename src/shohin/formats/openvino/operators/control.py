@@ -24,7 +24,8 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import Scope, operator
 from shohin.graph import ops
-from shohin.graph.core import Value, normal_axis, replaced, require
+from shohin.graph.control import trace
+from shohin.graph.core import TensorType, Value, normal_axis, replaced, require
 from shohin.graph.dtypes import INT64
 
 ENDLESS = 2**63 - 1
@@ -143,6 +144,11 @@ class _Loop:
         }
         require(self.back_edges.keys() <= self.fixed.keys(), "a back edge has no first value")
         self.initial = [self.fixed[parameter] for parameter in self.back_edges]
+        self.sources = list(self.back_edges.values())
+        # The outputs that are no last carried value, and so are kept for every turn.
+        self.stacked = [
+            tie for tie in ports.outputs if tie.is_sliced or tie.inner not in self.sources
+        ]
         self.most_turns = min((each.shape[0] for each in self.sequences.values()), default=ENDLESS)
 
     def turn(
@@ -158,39 +164,44 @@ class _Loop:
             arguments[counter] = ops.reshape(ops.cast(number, dtype), [1] * rank)
         return self.scope.run(self.ports.body, arguments)
 
-    def count_turns(self, limit: Value, condition: Value) -> Value:
-        """How often the body runs. Only what its condition depends on is computed for this."""
+    def limit(self, limit: Value, condition: Value) -> Value:
+        """How often the body runs, unless its own condition stops it."""
         limit = ops.cast(ops.reshape(limit, ()), INT64)
         limit = ops.minimum(ops.where(limit < 0, ENDLESS, limit), self.most_turns)
-        condition = ops.cast(ops.reshape(condition, ()), bool)
-        verdict = self.ports.purposes.get("output execution_condition")
-        if verdict is None or self._always_holds(verdict):
-            return ops.where(condition, limit, 0)
+        return ops.where(ops.cast(ops.reshape(condition, ()), bool), limit, 0)
+
+    def repeat(self, limit: Value, verdict: Layer) -> list[Value]:
+        """The number of turns until `verdict` is false, and then the last carried values."""
 
         def body(number: Value, *carried: Value) -> list[Value]:
             items = [ops.gather(each, number, check=False) for each in self.sequences.values()]
             results = self.turn(number, carried, items)
             again = ops.cast(ops.reshape(results[verdict], ()), bool) & (number + 1 < limit)
-            return [again, number + 1, *(results[each] for each in self.back_edges.values())]
+            return [again, number + 1, *(results[each] for each in self.sources)]
 
-        first = ops.constant(0, INT64)
-        return ops.while_loop(body, condition & (limit > 0), [first, *self.initial])[0]
+        return ops.while_loop(body, limit > 0, [ops.constant(0, INT64), *self.initial])
 
-    def _always_holds(self, verdict: Layer) -> bool:
+    def always_holds(self, verdict: Layer) -> bool:
         """Whether the body's condition is true whatever the turn and the carried values are."""
-        carried = [ops.argument(each.shape, each.dtype) for each in self.initial]
-        items = [ops.argument(each.shape[1:], each.dtype) for each in self.sequences.values()]
-        for position, result in enumerate(self.back_edges.values()):
-            # Converters pass the condition round the loop, where it is true for as long as it runs.
-            if result.inputs == verdict.inputs and carried[position].dtype == bool:
-                carried[position] = self.initial[position]
-        holds = self.turn(ops.argument((), INT64), carried, items)[verdict].array
+        count = len(self.initial)
+
+        def body(number: Value, *arguments: Value) -> list[Value]:
+            carried = list(arguments[:count])
+            for position, result in enumerate(self.sources):
+                # Converters pass the condition round the loop, where it is true while that runs.
+                if result.inputs == verdict.inputs and carried[position].dtype == bool:
+                    carried[position] = self.initial[position]
+            return [self.turn(number, carried, arguments[count:])[verdict]]
+
+        items = [TensorType(each.shape[1:], each.dtype) for each in self.sequences.values()]
+        types = [TensorType((), INT64), *(each.type for each in self.initial), *items]
+        (region,), _ = trace([body], types)
+        holds = region.outputs[0].array
         return holds is not None and bool(holds.all())
 
     def run(self, turns: int) -> list[Value]:
         require(turns < 2**31, "the loop never ends")
-        count, sources = len(self.initial), list(self.back_edges.values())
-        stacked = [tie for tie in self.ports.outputs if tie.is_sliced or tie.inner not in sources]
+        count, sources, stacked = len(self.initial), self.sources, self.stacked
 
         def body(*arguments: Value) -> list[Value]:
             results = self.turn(arguments[count], arguments[:count], arguments[count + 1 :])
@@ -220,6 +231,12 @@ def tensor_iterator(*inputs: Value, scope: Scope) -> list[Value]:
 
 @operator("Loop", 5, "--o*")
 def loop_(limit: Value, condition: Value, *others: Value, scope: Scope) -> list[Value]:
-    """The number of turns decides the outputs' shapes, so it is found before the loop is built."""
     loop = _Loop(scope, [limit, condition, *others])
-    return loop.run(only_integer(loop.count_turns(limit, condition)))
+    turns = loop.limit(limit, condition)
+    verdict = loop.ports.purposes.get("output execution_condition")
+    if verdict is not None and not loop.always_holds(verdict):
+        turns, *last = loop.repeat(turns, verdict)
+        if not loop.stacked:
+            return [last[loop.sources.index(tie.inner)] for tie in loop.ports.outputs]
+    # The number of turns decides the shapes of stacked outputs, so it is found first.
+    return loop.run(only_integer(turns))
