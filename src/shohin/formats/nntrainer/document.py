@@ -124,8 +124,6 @@ class Section:
 
     def path(self, key: str) -> str:
         """A file's name. Windows's backslashes part folders too."""
-        if re.search("[\0\ufffd]", self.text(key)):
-            raise self.wrong(key, "a file's name; if it has accents, save this file as UTF-8")
         return self.text(key).replace("\\", "/")
 
     def choice(self, key: str, words: Collection[str], default: str | None = None) -> str:

@@ -49,6 +49,8 @@ def _with_saved_weights(model: Model, file: ModelFile) -> Model:
     if "save_path" not in keys or file.path is None:
         return model
     saved = keys.path("save_path")
+    if "\0" in saved or "\N{REPLACEMENT CHARACTER}" in saved:
+        raise keys.wrong("save_path", "a file's name; if it has accents, save this file as UTF-8")
     path = file.path.absolute().parent / saved
     # Even an absent file is watched, so that its appearance ends the cached programs.
     model = replace(model, companions=[*model.companions, path])
