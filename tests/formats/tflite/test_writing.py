@@ -275,3 +275,26 @@ def test_other_signatures_are_named_and_keep_their_weights(caplog):
     assert "keeps the old weights in 'add'" in caplog.text
     assert_close(interpreter.get_signature_runner("scale")(x=x)["y"], x * 2 * weights)
     assert_close(interpreter.get_signature_runner("add")(x=x)["y"], x + weights)
+
+
+def test_another_number_of_classes_with_a_free_height_and_width():
+    """The file states 1 by 1, which is too small for its own window."""
+
+    def image(channels):
+        return {"shape": [1, 1, 1, channels], "shapeSignature": [-1, -1, -1, channels]}
+
+    def model(filters):
+        inputs = [
+            fed(x, fields=image(2)),
+            constant(filters, name="w"),
+            constant(filters[:, 0, 0, 0], name="b"),
+        ]
+        chosen = options("Conv2D", padding=1, strideH=1, strideW=1)
+        return build(single("CONV_2D", inputs, chosen, Tensor(fields=image(len(filters)))))
+
+    x, filters = normal(1, 6, 7, 2), normal(4, 3, 3, 2)
+    source = read(model(normal(5, 3, 3, 2)))
+    exported = written(source.with_tensors({"w": filters, "b": filters[:, 0, 0, 0]}))
+    output = unpack(exported).subgraphs[0].tensors[-1]
+    assert {name: list(vars(output)[name]) for name in image(4)} == image(4)
+    assert_close(run(exported, x)[0], run(model(filters), x)[0], 0)

@@ -12,7 +12,7 @@ from shohin.errors import InputError, UnsupportedError
 from shohin.formats.tflite.calibration import bound_scales, settle_biases, with_reals
 from shohin.formats.tflite.draft import Draft
 from shohin.formats.tflite.lowering import Frame, Lowering
-from shohin.formats.tflite.model import Model, Subgraph
+from shohin.formats.tflite.model import Model, Subgraph, Tensor
 from shohin.formats.tflite.parameters import parameter_tensors, parameter_uses
 from shohin.formats.tflite.state import zero_state
 from shohin.formats.tflite.storage import decode, real_contents, with_contents
@@ -21,6 +21,9 @@ from shohin.graph.core import ShapeError, replaced
 from shohin.graph.dtypes import FLOAT32
 from shohin.graph.staging import ValueNeeded
 from shohin.specs import Array, Shape
+
+# A file states 1 for a free height or length, which a window does not fit. These usually do.
+FREE_EXTENTS = (64, 224, 512)
 
 
 def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
@@ -67,26 +70,43 @@ def _follow_shapes(model: Model, resized: Mapping[str, tuple[Shape, Shape]]) -> 
     }
     changed = [index for index, each in enumerate(model.main.tensors) if each.name in resized]
     model = model.with_subgraph(0, _with_new_reshapes(model.main, changed, extents))
-    main = model.main
+    main, draft = model.main, Draft(model.main)
+    frame, free_extent = _lowered_at_some_size(model)
+    for index in main.downstream(changed) - set(changed):
+        tensor, shape = main.tensors[index], frame.value(index).shape
+        signature = shape
+        if len(shape) == len(tensor.shape):
+            signature = _where_free(tensor, [-1] * len(shape), shape)
+            # What follows from a size that we chose is not for the file.
+            shape = shape if free_extent is None else _where_free(tensor, tensor.shape, shape)
+        if shape != tensor.shape:
+            draft.edit(index, shape=shape, signature=signature)
+    return model.with_subgraph(0, draft.finished())
+
+
+def _where_free(tensor: Tensor, free: Sequence[int], fixed: Sequence[int]) -> Shape:
+    return tuple((free if n < 0 else fixed)[axis] for axis, n in enumerate(tensor.signature))
+
+
+def _lowered_at_some_size(model: Model) -> tuple[Frame, int | None]:
+    """The main subgraph's values, and the extent of its free axes, unless that is the file's."""
     # Stand-ins keep the weights from being unpacked and folded only to learn their shapes.
     stand_ins = {
         name: ops.argument(tensor.shape, FLOAT32)
         for name, tensor in parameter_tensors(model).items()
     }
     state = {name: ops.constant(array) for name, array in zero_state(model).items()}
-    inputs = [ops.argument(main.tensors[n].shape, main.tensors[n].dtype) for n in main.inputs]
-    try:
-        frame = Frame(Lowering(model, stand_ins, state), main, inputs)
-    except (ValueNeeded, ShapeError) as error:
-        raise UnsupportedError(f"cannot change the number of classes: {error}") from None
-    draft = Draft(main)
-    for index in main.downstream(changed) - set(changed):
-        tensor, shape = main.tensors[index], frame.value(index).shape
-        if shape != tensor.shape:
-            free = tensor.signature if len(shape) == len(tensor.shape) else shape
-            signature = tuple(-1 if old < 0 else new for old, new in zip(free, shape, strict=True))
-            draft.edit(index, shape=shape, signature=signature)
-    return model.with_subgraph(0, draft.finished())
+    failures = []
+    for extent in (None, *FREE_EXTENTS):
+        inputs = []
+        for tensor in (model.main.tensors[index] for index in model.main.inputs):
+            guess = [*tensor.shape[:1], *(extent or own for own in tensor.shape[1:])]
+            inputs.append(ops.argument(_where_free(tensor, guess, tensor.shape), tensor.dtype))
+        try:
+            return Frame(Lowering(model, stand_ins, state), model.main, inputs), extent
+        except (ValueNeeded, ShapeError) as error:
+            failures.append(error)
+    raise UnsupportedError(f"cannot change the number of classes: {failures[-1]}")
 
 
 def _with_new_extent(shape: Shape, extents: Mapping[int, int]) -> Shape:
