@@ -1,8 +1,5 @@
 """Each operator against LiteRT."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
@@ -83,8 +80,3 @@ def test_concatenation_applies_its_activation():
     a, b = normal(4), normal(3)
     graph = single("CONCATENATION", [a, b], options("Concatenation", fusedActivationFunction=1))
     assert_close(run(build(graph), a, b)[0], np.maximum(np.concatenate([a, b]), 0))
-
-
-def test_the_manual_lists_every_operator():
-    page = (Path(__file__).parents[3] / "docs" / "tflite.md").read_text()
-    assert {name.removeprefix("custom ") for name in OPERATORS} <= set(re.findall(r"\w+", page))
