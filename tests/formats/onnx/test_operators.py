@@ -98,6 +98,8 @@ EMPTY = [
     case("NonMaxSuppression", floats(1, 3, 4), floats(1, 2, 3), [2], [0.5], [99.0]),
 ]
 OTHERS = [
+    case("AffineGrid", floats(1, 2, 3), [1, 3, 4, 5], align_corners=1),
+    case("AffineGrid", floats(1, 3, 4), [1, 3, 2, 1, 5]),
     case("Slice", floats(5), [-9], [-99], [0], [-1]),
     case("Slice", floats(5, 6), np.array([4, 1]), np.array([-(2**63), 2**63 - 1]), None, [-2, 3]),
     case("Pad", floats(3, 5), [0, 2, 1, -1], mode="reflect"),

@@ -29,7 +29,6 @@ from shohin.formats.onnx.operators import (  # noqa: F401  (Importing them regis
 # The standard's own function bodies for these build the same graph as ours would.
 registry.EXPANDED.update(
     {
-        "AffineGrid",
         "Attention",
         "BlackmanWindow",
         "CausalConvWithState",

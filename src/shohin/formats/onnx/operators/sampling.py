@@ -34,6 +34,27 @@ def sample_grid(
     return grid_sample(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))
 
 
+@operator("AffineGrid")
+@widened
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """The standard's function body squeezes a batch of one away, and then fails."""
+    batch, _, *spatial = ops.known_integers(size)
+    rank = len(spatial)
+    require(
+        rank and theta.shape == (batch, rank, rank + 1),
+        f"{theta.type} does not transform {batch} images of {spatial}",
+    )
+    coordinates = []
+    for axis, extent in enumerate(spatial):
+        steps = ops.cast(ops.along_axis(ops.iota([extent]), axis, rank), theta.dtype)
+        width = max(extent - 1 if align_corners else extent, 1)
+        coordinates.append(ops.broadcast((steps * 2 - (extent - 1)) / width, spatial))
+    # A grid lists x first, which is the image's last axis.
+    points = ops.stack([*reversed(coordinates), ops.full(spatial, 1, theta.dtype)], -1)
+    rows = ops.reshape(points, (math.prod(spatial), rank + 1))
+    return ops.reshape(ops.matmul(rows, ops.move_axis(theta, 1, 2)), (batch, *spatial, rank))
+
+
 def _bin_samples(
     start: Value, length: Value, bins: int, sampling_ratio: int
 ) -> tuple[Value, Value, Value]:
