@@ -13,7 +13,7 @@ from shohin.errors import InputError, UnsupportedError
 from shohin.graph import ops
 from shohin.graph.composites import BatchNorm
 from shohin.graph.contraction import Conv, ConvTranspose, Matmul
-from shohin.graph.core import Graph, Node, Value, Variable, ancestors, replay
+from shohin.graph.core import Graph, Node, Value, Variable, ancestors, replay, without_repeats
 from shohin.graph.elementwise import Map
 
 
@@ -110,7 +110,8 @@ def find_classifier(graph: Graph, layers: Sequence[Layer]) -> Classifier:
         traced = replay(ancestors([operand]), {weight: ops.broadcast(numbers, weight.shape)})
         array = traced[operand].array
         if array is not None and not shared:
-            rows = np.moveaxis(array, along, 0).reshape(classes, -1)
+            rows = np.moveaxis(without_repeats(array), along, 0)
+            rows = rows.reshape(len(rows), -1)
             if np.all(rows == rows[:, :1]):
                 vectors = [each for each in others if variables[each].size == classes]
                 biases = [each for layer in head for each in layer.biases]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -13,6 +14,7 @@ from shohin.graph.dtypes import INT32, INT64, extremes, is_float
 from shohin.graph.elementwise import cast, widen
 from shohin.graph.indexing import gather
 from shohin.graph.window import Window
+from shohin.runtime import limits
 from shohin.specs import Array
 
 
@@ -100,14 +102,14 @@ def sum_pool(x: Value, window: Window) -> Value:
 
 def window_counts(window: Window, counted_pads: Sequence[tuple[int, int]] | None = None) -> Array:
     """How many cells of each window lie in the input or its `counted_pads`: [outputs..., 1]."""
+    limits.require(32 * math.prod(window.outputs), "the table of window sizes")
     counts = []
     pads = counted_pads or [(0, 0)] * len(window.axes)
     for axis, (before, after) in zip(window.axes, pads, strict=True):
-        cells = np.add.outer(
-            np.arange(axis.outputs) * axis.stride, np.arange(axis.size) * axis.dilation
-        )
-        cells -= axis.before
-        counts.append(np.sum((cells >= -before) & (cells < axis.inputs + after), 1))
+        starts = np.arange(axis.outputs) * axis.stride - axis.before
+        # The first tap at or past each end of what is counted.
+        first, stop = (-((starts - end) // axis.dilation) for end in (-before, axis.inputs + after))
+        counts.append(np.maximum(np.minimum(stop, axis.size) - np.maximum(first, 0), 0))
     return np.asarray(reduce(np.multiply.outer, counts))[..., None]
 
 

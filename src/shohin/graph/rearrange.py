@@ -11,6 +11,7 @@ from shohin.errors import UnsupportedError
 from shohin.graph import ops
 from shohin.graph.core import Operand, Value, normal_axis, replaced, require
 from shohin.graph.dtypes import INT64
+from shohin.runtime import limits
 from shohin.specs import Array
 
 Pads = Sequence[tuple[int, int]]
@@ -47,6 +48,7 @@ def pad(x: Value, pads: Pads, mode: str = "constant", fill: Operand = 0) -> Valu
         if before > 0 or after > 0:
             require(extent > 0, f"cannot pad an empty axis by {mode}")
             require(max(before, after) < 2**31, f"cannot pad by {max(before, after)}")
+            limits.require(40 * (before + extent + after), "the table of positions")
             sources = _padding_sources(
                 mode, np.arange(-max(before, 0), extent + max(after, 0)), extent
             )
@@ -197,6 +199,7 @@ def one_hot(
     places = ops.expand_axis(ops.cast(indices, INT64), axis)
     if from_end:
         places = ops.where(places < 0, places + depth, places)
+    limits.require(depth * INT64.itemsize, "the table of classes")
     classes = ops.along_axis(ops.constant(np.arange(depth, dtype=np.int64)), axis, places.rank)
     return ops.where(ops.equal(places, classes), ops.reshape(on, ()), ops.reshape(off, ()))
 

@@ -15,6 +15,7 @@ from shohin.errors import UnsupportedError
 from shohin.graph import ops
 from shohin.graph.core import MAXIMUM_ELEMENTS, Value, normal_axis, replaced, require
 from shohin.graph.dtypes import FLOAT32, compute_type, extremes, is_float
+from shohin.runtime import limits
 from shohin.specs import Array
 
 RADII = {"linear": 1, "cubic": 2}
@@ -24,6 +25,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_TABLE_BYTES = 160  # What NumPy holds at once for each position of a resized axis.
 MOST_SEPARATE_TAPS = 4  # A cubic's. Wider filters become one gather and a sum.
 
 
@@ -173,6 +175,7 @@ def resize(
         require(np.isfinite(region).all(), f"the region {region} is not finite")
         if scale == 1 and inputs == outputs and tuple(region) == (0, 1):
             continue
+        limits.require(outputs * _TABLE_BYTES, "the table of positions")
         positions = source_positions(method.coordinates, inputs, outputs, scale, region)
         positions = _snapped(positions, precision)
         if method.mode == "nearest":
