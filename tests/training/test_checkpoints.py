@@ -107,6 +107,21 @@ def test_a_checkpoint_of_version_1_still_resumes(model, unbroken, tmp_path):
     assert [epoch.loss for epoch in history.epochs] == pytest.approx(losses, rel=1e-3)
 
 
+def test_a_checkpoint_keeps_tensors_that_a_new_run_would_not_train(tmp_path):
+    """It has a mask among its weights, and several copies of one statistic."""
+    state = shutil.copytree(
+        Path(__file__).parent / "stored" / "state-1-buffers", tmp_path / "state"
+    )
+    options = {"batch_norm": "train", "batch_size": 15, "optimizer": Adam(0.01)}
+    assert "mask" not in Trainer(state / "net.onnx", **options).weights()
+    assert list(Trainer(state / "net.onnx", train=["mask"]).weights()) == ["mask"]
+    trainer = Trainer(state / "net.onnx", state=state, **options)
+    losses = [epoch.loss for epoch in trainer.fit(blobs(), 2).epochs]
+    assert losses == pytest.approx([34.49670, 34.39162], rel=1e-5)  # Those of its unbroken run.
+    assert {"mask", "one.copy.copy"} <= trainer.weights().keys()
+    trainer.export(tmp_path / "tuned.onnx")
+
+
 def test_a_newer_checkpoint_is_refused_and_left_alone(model, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(tensorfile, "VERSION", 2)

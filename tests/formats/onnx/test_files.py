@@ -104,7 +104,8 @@ def test_merged_initializers_are_one_parameter_but_never_a_statistic():
     assert_close(reference(exported, [x])[0], x * 9)
 
 
-def test_many_copies_of_one_statistic_keep_short_names():
+def test_many_copies_of_one_statistic_keep_short_names(monkeypatch):
+    monkeypatch.setattr("shohin.formats.onnx.editing._SPELT_COPIES", 2)
     layers = [f"h{n + 1} = BatchNormalization(h{n}, one, one, one, one)" for n in range(50)]
     text = f"g (float[1,2] h0) => (float[1,2] h50) {{ {' '.join(layers)} }}"
     model = parse(text, one=np.ones(2, np.float32))

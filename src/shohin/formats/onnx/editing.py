@@ -14,6 +14,9 @@ from shohin.specs import Shape
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
+# Checkpoints store the copies' names. Spelling out more would make loading quadratic.
+_SPELT_COPIES = 1024
+
 
 class _Editor:
     def __init__(self, document: Document) -> None:
@@ -48,7 +51,7 @@ class _Editor:
         while name in self.uses or name in self.makers or name in self.tensors:
             self._copies[original] += 1
             number = self._copies[original]
-            name = f"{original}.copy{number if number > 1 else ''}"
+            name = original + (".copy" * number if number <= _SPELT_COPIES else f".copy{number}")
         node.input[position] = name
         self.uses[name] = 1
         return self.add_copy(tensor, name)

@@ -67,7 +67,7 @@ class OnnxModel(Source):
         self.outputs = [_spec(each, "output", found.get(each.name)) for each in proto.graph.output]
         self.defaults = {name: body.stored[name].array for name in listed if name in body.stored}
         constants = pytorch.constants_of(proto.graph)
-        self.parameters, self.statistics = parameters.classify(body, constants)
+        self.parameters, self.buffers, self.statistics = parameters.classify(body, constants)
         self.metadata = {text(each.key): text(each.value) for each in proto.metadata_props}
         self.companions = list(document.companions)
 

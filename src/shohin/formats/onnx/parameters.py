@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Role(Enum):
     STATISTIC = auto()
     SETTING = auto()  # A bound, a scale, a threshold: something that training must not move.
     OPERAND = auto()
+    ADDED = auto()  # Beside one of the others.
     UNREAD = auto()  # Only its shape or type matters.
 
 
@@ -107,10 +109,8 @@ def _is_mask(array: Array) -> bool:
     return bool(lowest <= _WEAKEST_MASK and np.all((array == 0) | (array == lowest)))
 
 
-def _role_in(node: Node, position: int, stored: Stored, makers: Mapping[str, str]) -> Role:
+def _role_in(node: Node, position: int, makers: Mapping[str, str]) -> Role:
     beside = {makers.get(name) for name in node.inputs}
-    if node.operator == "Add" and _is_mask(stored.array):
-        return Role.SETTING
     if node.operator == "Add" and not beside.isdisjoint(_LAYERS):
         return Role.WEIGHT
     if node.operator == "Mul" and not beside.isdisjoint(_INTEGER_SOURCES):
@@ -140,31 +140,43 @@ def _collect(body: Body, outer: Mapping[str, list[Stored]], roles: dict[Stored, 
                 sources.update(dict.fromkeys(filter(None, node.outputs), sources[name]))
                 continue
             for stored in sources.get(name, ()):
-                roles.setdefault(stored, set()).add(_role_in(node, position, stored, makers))
+                roles.setdefault(stored, set()).add(_role_in(node, position, makers))
+                if node.operator == "Add":
+                    roles[stored].add(Role.ADDED)
         for inner in node.bodies:
             _collect(inner, {key: sources[key] for key in inner.captured if key in sources}, roles)
 
 
-def classify(body: Body, constants: Collection[str]) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The parameters and the statistics, in order of use. `constants` are never parameters."""
+class Classified(NamedTuple):
+    """As `Source` has them, in order of use."""
+
+    parameters: dict[str, Array]
+    buffers: dict[str, Array]
+    statistics: dict[str, Array]
+
+
+def classify(body: Body, constants: Collection[str]) -> Classified:
+    """`constants` are those that the exporter marks as no parameter."""
     roles: dict[Stored, set[Role]] = {}
     _collect(body, {}, roles)
     floats = [each for each in roles if each.proto is not None and _is_real(each.array)]
     has_initializers = any(each.is_initializer for each in floats)
 
-    def is_parameter(stored: Stored) -> bool:
-        found = roles[stored] - {Role.UNREAD}
-        if Role.STATISTIC in found or stored.name in constants:
-            return False
-        if Role.WEIGHT in found:
+    def is_weight_by_use(stored: Stored) -> bool:
+        uses = roles[stored] - {Role.UNREAD, Role.ADDED}
+        if Role.WEIGHT in uses:
             return stored.is_initializer or (not has_initializers and stored.array.ndim > 0)
         # A scalar operand is a literal number in a formula, such as an epsilon.
-        return stored.is_initializer and found == {Role.OPERAND} and stored.array.ndim > 0
+        return stored.is_initializer and uses == {Role.OPERAND} and stored.array.ndim > 0
 
-    return (
-        {each.name: each.array for each in floats if is_parameter(each)},
-        {each.name: each.array for each in floats if Role.STATISTIC in roles[each]},
-    )
+    found = Classified({}, {}, {})
+    for each in floats:
+        if Role.STATISTIC in roles[each]:
+            found.statistics[each.name] = each.array
+        elif is_weight_by_use(each):
+            fixed = each.name in constants or (Role.ADDED in roles[each] and _is_mask(each.array))
+            (found.buffers if fixed else found.parameters)[each.name] = each.array
+    return found
 
 
 def _is_real(array: Array) -> bool:
