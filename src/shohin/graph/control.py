@@ -30,11 +30,13 @@ from shohin.graph.core import (
     zeros_like,
 )
 from shohin.graph.dtypes import BOOL, is_float
+from shohin.graph.elementwise import iota, where
 from shohin.graph.gradient import pull_back
 from shohin.graph.movement import flip, reshape
 from shohin.specs import Array
 
 Body = Callable[..., Sequence[Value]]
+_MOST_FOLDED = 1 << 18  # Nodes of a loop of constants, over all its turns: NumPy's few seconds.
 
 
 def _types(values: Sequence[Value]) -> list[TensorType]:
@@ -213,6 +215,11 @@ def _flag(condition: Value) -> Value:
     return reshape(condition, ())
 
 
+def unfolded(value: Value) -> Value:
+    """The same value, but no constant, so that what takes it is compiled and not folded."""
+    return value if value.array is None else where(iota(()) >= 0, value, value)
+
+
 def branch(condition: Value, then: Body, otherwise: Body) -> list[Value]:
     """Run one of two bodies. Where their shapes differ, choose in Python on `known(condition)`."""
     condition = _flag(condition)
@@ -263,7 +270,10 @@ def scan(
         results = inline(region, [*carried, *only, *captured])
         return [*results[:count], *(reshape(each, (1, *each.shape)) for each in results[count:])]
     operation = Scan(region, count, len(sequences), length)
-    return list(apply_many(operation, *carried, *sequences, *captured))
+    inputs = [*carried, *sequences, *captured]
+    if length * len(region.nodes) > _MOST_FOLDED and all(v.array is not None for v in inputs):
+        inputs[:1] = map(unfolded, inputs[:1])
+    return list(apply_many(operation, *inputs))
 
 
 def with_regions(operation: Primitive, change: Callable[[Graph], Graph]) -> Primitive:

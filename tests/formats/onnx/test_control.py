@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+import shohin
 from shohin.graph import ops
 from shohin.graph.control import If, Scan, While
 from shohin.graph.core import ancestors
 from shohin.graph.staging import answering
-from tests.formats.onnx.building import assert_agrees, floats, parse, source_of
+from tests.formats.onnx.building import assert_agrees, floats, parse, serialised, source_of
+from tests.support import assert_close, check_gradients, source_meaning
 
 BRANCH = """g (float[3] x) => (float[?] y) {
     total = ReduceSum <keepdims = 0> (x)
@@ -143,3 +145,37 @@ def test_one_mask_is_one_question():
     assert [each.shape for each in outputs] == [(1, 2), (1, 4), (2,)]
     for x in (floats(6), np.ones(6, np.float32), np.zeros(6, np.float32)):
         assert_agrees(model, [x])
+
+
+def test_a_loop_on_a_counter_has_a_gradient():
+    text = """g (float[2,3] x) => (float[2,3] last) {
+        zero = Constant <value_int = 0> ()
+        n, last = Loop ("", "", zero, x) <
+            body = b (int64 i, bool c, int64 k, float[2,3] h) => (bool on, int64 j, float[2,3] t) {
+                one = Constant <value_int = 1> ()
+                most = Constant <value_int = 4> ()
+                j = Add(k, one)
+                on = Less(j, most)
+                t = Tanh(h)
+            }
+        >
+    }"""
+    x = floats(2, 3)
+    source = source_of(parse(text))
+    assert_close(source_meaning(source, x)[0], np.tanh(np.tanh(np.tanh(np.tanh(x)))))
+    check_gradients(lambda x: source.lower([x], {}).outputs, x, step=1e-3, tolerance=1e-2)
+
+
+def test_a_long_loop_of_constants_is_compiled():
+    text = """g (int64 x) => (int64 y) {
+        turns = Constant <value_int = 3000000> ()
+        total = Loop (turns, "", turns) <
+            body = b (int64 i, bool c, int64 k) => (bool on, int64 j) {
+                on = Identity(c)
+                j = Add(k, i)
+            }
+        >
+        y = Add(total, x)
+    }"""
+    found = shohin.load(serialised(parse(text))).run(np.array(1))
+    assert found["y"] == 3_000_000 + sum(range(3_000_000)) + 1

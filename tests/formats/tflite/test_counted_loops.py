@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shohin
-from shohin.errors import ModelError, UnsupportedError
+from shohin.errors import ModelError
 from shohin.graph import ops
 from shohin.graph.control import Scan
 from shohin.graph.core import ancestors
@@ -110,14 +110,18 @@ def test_the_gradient_is_the_slope_of_litert(tmp_path):
     assert np.sum(gradient * direction) == pytest.approx(slope, rel=1e-2)
 
 
-@pytest.mark.parametrize(
-    ("stride", "error", "message"),
-    [(0, ModelError, "never ends"), (2, UnsupportedError, "loop of constants")],
-)
-def test_an_endless_loop_of_constants_is_refused(stride, error, message, monkeypatch):
-    monkeypatch.setattr("shohin.formats.tflite.counting.MOST_COUNTED_TURNS", 100)
+def counting_to(last, stride):
     count = fed(np.int32(0))
-    condition = single("NOT_EQUAL", [count, 1], outputs=bool)
-    contents = build(single("WHILE", [0], LOOP), condition, single("ADD", [count, stride]))
-    with pytest.raises(error, match=message):
-        read(contents).lower([], {})
+    condition = single("NOT_EQUAL", [count, last], outputs=bool)
+    return build(single("WHILE", [0], LOOP), condition, single("ADD", [count, stride]))
+
+
+def test_a_loop_whose_counter_stands_still_is_refused():
+    with pytest.raises(ModelError, match="never ends"):
+        read(counting_to(1, 0)).lower([], {})
+
+
+def test_a_long_loop_of_constants_is_compiled(monkeypatch):
+    monkeypatch.setattr("shohin.graph.counting.MOST_COUNTED_TURNS", 100)
+    (count,) = shohin.load(counting_to(3_000_000, 1)).run([]).values()
+    assert count == 3_000_000

@@ -18,6 +18,7 @@ from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.syntax import Body
 from shohin.graph import ops
 from shohin.graph.core import Value, ancestors, require
+from shohin.graph.counting import counted_loop
 from shohin.graph.dtypes import INT64, is_float
 
 MOST_UNROLLED_TURNS = 10_000
@@ -98,7 +99,7 @@ class _Loop:
             again, results = self.turn(number, carried)
             return [again & (number + 1 < limit), number + 1, *_fixed(results[: self.count])]
 
-        return ops.while_loop(step, limit > 0, [ops.constant(0, INT64), *_fixed(self.initial)])
+        return counted_loop(step, limit > 0, [ops.constant(0, INT64), *_fixed(self.initial)])
 
     def unrolled(self, limit: int) -> list[Item]:
         carried, rows = list(self.initial), []

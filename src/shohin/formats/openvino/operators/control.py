@@ -26,6 +26,7 @@ from shohin.formats.openvino.registry import Scope, operator
 from shohin.graph import ops
 from shohin.graph.control import trace
 from shohin.graph.core import TensorType, Value, normal_axis, replaced, require
+from shohin.graph.counting import counted_loop
 from shohin.graph.dtypes import INT64
 
 ENDLESS = 2**63 - 1
@@ -179,7 +180,7 @@ class _Loop:
             again = ops.cast(ops.reshape(results[verdict], ()), bool) & (number + 1 < limit)
             return [again, number + 1, *(results[each] for each in self.sources)]
 
-        return ops.while_loop(body, limit > 0, [ops.constant(0, INT64), *self.initial])
+        return counted_loop(body, limit > 0, [ops.constant(0, INT64), *self.initial])
 
     def always_holds(self, verdict: Layer) -> bool:
         """Whether the body's condition is true whatever the turn and the carried values are."""

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from shohin.errors import UnsupportedError
-from shohin.formats.tflite.counting import while_loop
 from shohin.formats.tflite.layer import Layer, raw
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.formats.tflite.state import resource_name
 from shohin.graph import ops
 from shohin.graph.core import Value, require
+from shohin.graph.counting import counted_loop
 from shohin.graph.dtypes import BOOL, is_float
 
 MOST_UNROLLED_TURNS = 64
@@ -78,7 +78,7 @@ def loop(
 
     condition, *carried = test(*(layer.run.state[name] for name in names), *inputs)
     try:
-        return _commit(layer, names, while_loop(turn, condition, carried))
+        return _commit(layer, names, counted_loop(turn, condition, carried))
     except UnsupportedError as obstacle:
         # Shapes change from turn to turn, so the turns are laid out one after another.
         for _ in range(MOST_UNROLLED_TURNS + 1):

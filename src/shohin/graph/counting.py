@@ -1,6 +1,6 @@
 """Loops whose number of turns follows from constants, as scans, which have gradients.
 
-That is how the converter writes a Keras recurrent layer: a counter picks a row of the sequence,
+That is how converters write a Keras recurrent layer: a counter picks a row of the sequence,
 and puts the turn's result in a row of another tensor. A scan's gradient keeps every carried value
 of every turn, so those two tensors are taken out of what is carried.
 """
@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shohin.errors import ModelError, UnsupportedError
+from shohin.errors import ModelError
 from shohin.graph import ops
-from shohin.graph.control import Body, trace
+from shohin.graph.control import Body, trace, unfolded
 from shohin.graph.core import Graph, Node, Value, inline, interpret, replay
 from shohin.graph.dtypes import is_float
 from shohin.graph.indexing import Gather, Scatter
@@ -22,13 +22,15 @@ from shohin.specs import Array
 MOST_COUNTED_TURNS = 2**14  # NumPy counts them one by one, each time the model is lowered.
 
 
-def while_loop(turn: Body, condition: Value, carried: Sequence[Value]) -> list[Value]:
+def counted_loop(turn: Body, condition: Value, carried: Sequence[Value]) -> list[Value]:
     """As `ops.while_loop`, but a scan where the turns can be counted."""
     (region,), captured = trace([turn], [value.type for value in carried])
     if condition.size == 1 and condition.array is not None and condition.array.all():
-        scanned = _Loop(region, carried, captured).as_scan()
-        if scanned is not None:
+        loop = _Loop(region, carried, captured)
+        if (scanned := loop.as_scan()) is not None:
             return scanned
+        if loop.is_long:
+            condition = unfolded(condition)
     return ops.while_loop(lambda *each: inline(region, [*each, *captured]), condition, carried)
 
 
@@ -37,6 +39,7 @@ class _Loop:
 
     def __init__(self, region: Graph, carried: Sequence[Value], captured: Sequence[Value]) -> None:
         self.region = region
+        self.is_long = False  # Whether counting its turns was given up.
         # `first` and `following` map each of the region's arguments to its first and next value.
         self.again, *results = region.outputs
         self.first = dict(zip(region.inputs, [*carried, *captured], strict=True))
@@ -61,8 +64,13 @@ class _Loop:
             found |= fresh
         return found
 
-    def _count(self, counters: Sequence[Value], indexing: Sequence[Node]) -> Array | None:
-        """The row that each node picks, as [turns, nodes]; or None if there are too many turns."""
+    def _count(
+        self, counters: Sequence[Value], indexing: Sequence[Node]
+    ) -> tuple[Array, list[Array]] | None:
+        """The row that each node picks, as [turns, nodes], and the counters' last values.
+
+        None if there are too many turns.
+        """
         indices = [node.inputs[1] for node in indexing]
         following = [self.following[each] for each in counters]
         counting = Graph(tuple(counters), (self.again, *following, *indices))
@@ -71,13 +79,10 @@ class _Loop:
             again, *results = interpret(counting, counts)
             turns.append([index.item() for index in results[len(counters) :]])
             if not again.all():
-                return np.array(turns, np.int64)
+                return np.array(turns, np.int64), results[: len(counters)]
             if all(map(np.array_equal, counts, results)):
                 raise ModelError("the loop never ends")
             counts = results[: len(counters)]
-        # With nothing but constants, NumPy would be left to run the whole loop while compiling.
-        if all(value.array is not None for value in self.first.values()):
-            raise UnsupportedError(f"a loop of constants has over {MOST_COUNTED_TURNS} turns")
         return None
 
     def _is_invariant(self, value: Value) -> bool:
@@ -115,11 +120,16 @@ class _Loop:
         ]
         writes = list(filter(self._only_fills, indexing))
         counters = [argument for argument in self.following if argument not in uncounted]
-        turns = self._count(counters, [*reads, *writes])
-        if turns is None:
+        if (counted := self._count(counters, [*reads, *writes])) is None:
+            self.is_long = True
             return None
+        turns, last = counted
         rows = dict(zip([*reads, *writes], turns.T, strict=True))
-        return self._scan(reads, writes, rows, len(turns))
+        results = dict(
+            zip(self.following, self._scan(reads, writes, rows, len(turns)), strict=True)
+        )
+        # As constants, the counters can decide shapes.
+        return list((results | dict(zip(counters, map(ops.constant, last), strict=True))).values())
 
     def _scan(
         self, reads: Sequence[Node], writes: Sequence[Node], rows: Mapping[Node, Array], length: int
