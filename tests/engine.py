@@ -8,7 +8,7 @@ from shohin.codegen.target import host_target
 from shohin.compiler.assembly import assemble, raw_bytes
 from shohin.compiler.pipeline import plan_graph
 from shohin.graph import ops
-from shohin.graph.core import Graph, interpret
+from shohin.graph.graphs import Graph, interpret
 from shohin.kernels.contract import Machine
 from shohin.runtime import cache, memory
 from shohin.runtime.workspace import Executable, Workspace

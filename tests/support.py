@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from shohin.graph import ops
-from shohin.graph.core import Graph, interpret
 from shohin.graph.gradient import pull_back
+from shohin.graph.graphs import Graph, interpret
 from shohin.graph.random import CALL_COUNTER
 from shohin.graph.staging import ValueNeeded, answering
 

@@ -132,9 +132,8 @@ class InferenceSession:
         return self._options
 
     def get_modelmeta(self) -> ModelMetadata:
-        from shohin.formats.files import map_file
+        from shohin.formats.files import ModelFile, map_file
         from shohin.formats.onnx.document import Document
-        from shohin.formats.source import ModelFile
 
         origin = self._origin
         file = map_file(origin) if isinstance(origin, Path) else ModelFile(memoryview(origin), None)

@@ -14,8 +14,8 @@ from shohin.codegen.llvm import compile_assembly
 from shohin.codegen.target import TARGETS
 from shohin.compiler.pipeline import plan_graph
 from shohin.graph import ops
-from shohin.graph.core import Graph
 from shohin.graph.gradient import pull_back
+from shohin.graph.graphs import Graph
 from shohin.kernels.contract import Machine
 from shohin.kernels.tile import Tile
 from shohin.plan.steps import Run

@@ -5,8 +5,8 @@ import pytest
 
 from shohin.codegen.cpus import named_target
 from shohin.graph import ops
-from shohin.graph.core import Graph, interpret
 from shohin.graph.gradient import pull_back
+from shohin.graph.graphs import Graph, interpret
 from tests.deploy.exports import Program, export_graph
 from tests.engine import graph_of
 from tests.random_graphs.builder import Case, random_case

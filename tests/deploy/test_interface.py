@@ -10,7 +10,8 @@ import pytest
 
 from shohin.codegen.cpus import CPUS, named_target
 from shohin.graph import ops
-from shohin.graph.core import Graph, origin
+from shohin.graph.core import origin
+from shohin.graph.graphs import Graph
 from shohin.graph.random import call_key, uniform
 from tests.deploy.exports import Program, export_graph
 from tests.emulation import toolchain

@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from shohin.errors import ModelError, UnsupportedError
 from shohin.graph import ops
-from shohin.graph.core import ancestors
+from shohin.graph.graphs import ancestors
 from shohin.graph.indexing import Gather
 from shohin.graph.resize import Resampling, resize
 from tests.support import assert_close, check_gradients, meaning

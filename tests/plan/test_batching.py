@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shohin.graph import ops
-from shohin.graph.core import interpret
+from shohin.graph.graphs import interpret
 from shohin.rewrites.batching import batched, keeps_samples_apart
 from tests.engine import graph_of
 from tests.support import assert_close, meaning

@@ -8,7 +8,7 @@ import pytest
 from shohin.codegen.target import host_target
 from shohin.compiler.pipeline import plan_graph
 from shohin.graph import ops
-from shohin.graph.core import Graph
+from shohin.graph.graphs import Graph
 from shohin.kernels.contract import Machine
 from shohin.plan import checker
 from tests.engine import build, execute

@@ -8,11 +8,13 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.graph import ops
-from shohin.graph.core import Graph, ShapeError, apply
+from shohin.graph.core import apply
 from shohin.graph.dtypes import BOOL, FLOAT32, INT64, is_float, is_narrow
 from shohin.graph.elementwise import FUNCTIONS
 from shohin.graph.gradient import pull_back
+from shohin.graph.graphs import Graph
 from shohin.graph.movement import Barrier
+from shohin.graph.shapes import ShapeError
 
 # Around the widths of vectors and register tiles.
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 24, 31, 33, 64, 67, 130]

@@ -8,12 +8,13 @@ from unittest import mock
 
 import numpy as np
 
-from shohin.graph import core, ops
+from shohin.graph import graphs, ops
 from shohin.graph.composites import Composite
 from shohin.graph.contraction import Conv, ConvFilterGradient, ConvTranspose, Matmul
-from shohin.graph.core import Graph, Leaf, interpret, replay
+from shohin.graph.core import Leaf
 from shohin.graph.dtypes import is_float
 from shohin.graph.elementwise import Map
+from shohin.graph.graphs import Graph, interpret, replay
 from shohin.graph.pooling import Pool, PoolGradient
 from shohin.graph.reduction import Reduce
 from tests.random_graphs.builder import Case
@@ -25,7 +26,7 @@ NOISE = 50  # In units in the last place.
 
 
 def _disturbed_meaning(case, trial):
-    evaluate = core.evaluate_node
+    evaluate = graphs.evaluate_node
 
     def disturb(node, array):
         operation = node.operation
@@ -44,7 +45,7 @@ def _disturbed_meaning(case, trial):
     def disturbed(node, inputs):
         return [disturb(node, array) for array in evaluate(node, inputs)]
 
-    with mock.patch.object(core, "evaluate_node", disturbed):
+    with mock.patch.object(graphs, "evaluate_node", disturbed):
         return interpret(case.graph, case.arguments, case.variables)
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from shohin.graph import ops
-from shohin.graph.core import ancestors
 from shohin.graph.dtypes import is_narrow
 from shohin.graph.elementwise import Bitcast, Cast
+from shohin.graph.graphs import ancestors
 from shohin.rewrites.narrow import expand_narrow_cast
 from tests.native import edge_values
 from tests.support import meaning

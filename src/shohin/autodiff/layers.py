@@ -13,8 +13,9 @@ from shohin.errors import InputError, UnsupportedError
 from shohin.graph import ops
 from shohin.graph.composites import BatchNorm
 from shohin.graph.contraction import Conv, ConvTranspose, Matmul
-from shohin.graph.core import Graph, Node, Value, Variable, ancestors, replay, without_repeats
+from shohin.graph.core import Node, Value, Variable, without_repeats
 from shohin.graph.elementwise import Map
+from shohin.graph.graphs import Graph, ancestors, replay
 
 
 @dataclass

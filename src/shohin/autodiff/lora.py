@@ -11,9 +11,10 @@ import numpy as np
 from shohin.autodiff.layers import Layer
 from shohin.graph import ops
 from shohin.graph.contraction import Conv, Matmul
-from shohin.graph.core import Graph, Node, Value, Variable, apply, copy_node, transform
+from shohin.graph.core import Node, Value, Variable, apply
 from shohin.graph.elementwise import Cast
 from shohin.graph.gradient import pull_back
+from shohin.graph.graphs import Graph, copy_node, transform
 from shohin.graph.movement import Reshape, Transpose
 from shohin.specs import Array
 

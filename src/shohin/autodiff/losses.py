@@ -8,8 +8,9 @@ import numpy as np
 
 from shohin.graph import ops
 from shohin.graph.composites import Dropout, Softmax
-from shohin.graph.core import Primitive, Value, ancestors, replay
+from shohin.graph.core import Primitive, Value
 from shohin.graph.elementwise import Cast, Map
+from shohin.graph.graphs import ancestors, replay
 from shohin.graph.movement import Reshape, Transpose
 
 _LOWEST_LOG = -100  # PyTorch's floor for the logarithm of a probability.

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from shohin.graph import ops
 from shohin.graph.composites import BatchNorm, Dropout
-from shohin.graph.core import Graph, Node, Value, Variable, ancestors, apply, copy_node, inline
+from shohin.graph.core import Node, Value, Variable, apply
 from shohin.graph.dtypes import UINT32
+from shohin.graph.graphs import Graph, ancestors, copy_node, inline
 from shohin.graph.random import derive_key, uniform
 from shohin.runtime.abi import CALL_COUNTER
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from shohin.graph import ops
 from shohin.graph.composites import Dropout
-from shohin.graph.core import Graph, Value, Variable, ancestors, replay
+from shohin.graph.core import Value, Variable
+from shohin.graph.graphs import Graph, ancestors, replay
 from shohin.rewrites.batching import keeps_samples_apart
 
 

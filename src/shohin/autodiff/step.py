@@ -15,9 +15,10 @@ from shohin.autodiff import losses, modes, optimizers, regularization
 from shohin.errors import UnsupportedError
 from shohin.graph import ops
 from shohin.graph.control import Scan
-from shohin.graph.core import Graph, Value, ancestors, inline, next_serial, origin
+from shohin.graph.core import Value, next_serial, origin
 from shohin.graph.dtypes import FLOAT32, INT64, UINT32
 from shohin.graph.gradient import dependents, pull_back, reached
+from shohin.graph.graphs import Graph, ancestors, inline
 from shohin.graph.random import derive_key
 from shohin.rewrites.recomputation import recomputed
 from shohin.runtime.abi import STEPS

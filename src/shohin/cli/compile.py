@@ -106,7 +106,7 @@ def compile_model(
     from shohin.deploy.layout import Layout
     from shohin.deploy.training import deploy_training
     from shohin.formats.detect import read_model
-    from shohin.formats.source import ModelFile
+    from shohin.formats.files import ModelFile
     from shohin.kernels.contract import Machine
     from shohin.runtime.pool import thread_count
 

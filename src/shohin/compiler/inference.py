@@ -10,7 +10,9 @@ from shohin.compiler.requests import Infer
 from shohin.errors import InputError
 from shohin.formats.source import Source
 from shohin.graph import ops
-from shohin.graph.core import Graph, ShapeError, Value
+from shohin.graph.core import Value
+from shohin.graph.graphs import Graph
+from shohin.graph.shapes import ShapeError
 from shohin.graph.staging import ValueNeeded, answering
 from shohin.rewrites.batching import in_parts, is_same_for_fewer, keeps_samples_apart
 from shohin.specs import Shape, dtype_named

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from shohin.graph.core import Graph
+from shohin.graph.graphs import Graph
 from shohin.kernels.contract import Machine
 from shohin.plan import arena, checker
 from shohin.plan.scheduling import schedule

@@ -21,7 +21,8 @@ from shohin.compiler.pipeline import plan_graph
 from shohin.compiler.requests import Answer, Describe, Infer, Request
 from shohin.errors import UnsupportedError
 from shohin.formats.detect import read_model
-from shohin.formats.source import ModelFile, Source
+from shohin.formats.files import ModelFile
+from shohin.formats.source import Source
 from shohin.kernels.contract import Machine
 from shohin.runtime import cache
 from shohin.runtime.limits import out_of_memory

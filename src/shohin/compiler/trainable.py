@@ -18,9 +18,11 @@ from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.source import Source
 from shohin.graph import ops
 from shohin.graph.composites import BatchNorm
-from shohin.graph.core import Graph, ShapeError, Value
+from shohin.graph.core import Value
 from shohin.graph.dtypes import compute_type, is_float
+from shohin.graph.graphs import Graph
 from shohin.graph.movement import Transpose, inverse_order
+from shohin.graph.shapes import ShapeError
 from shohin.graph.staging import ValueNeeded
 from shohin.rewrites.batching import batched, is_same_for_fewer, keeps_samples_apart
 from shohin.rewrites.simplify import simplify

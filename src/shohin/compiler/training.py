@@ -26,8 +26,9 @@ from shohin.formats.writing import write_model
 from shohin.graph import ops
 from shohin.graph.contraction import Conv, Matmul
 from shohin.graph.control import Scan
-from shohin.graph.core import Graph, Primitive, Value
+from shohin.graph.core import Primitive, Value
 from shohin.graph.gradient import reached
+from shohin.graph.graphs import Graph
 from shohin.kernels.contract import Machine
 from shohin.plan.costs import estimate
 from shohin.rewrites.batching import in_parts

@@ -14,7 +14,8 @@ from shohin.deploy.layout import Deployment, Entry
 from shohin.errors import InputError, UnsupportedError
 from shohin.formats.source import Source
 from shohin.graph import ops
-from shohin.graph.core import Graph, Value
+from shohin.graph.core import Value
+from shohin.graph.graphs import Graph
 from shohin.graph.staging import ValueNeeded
 from shohin.kernels.contract import Machine
 from shohin.runtime.cache import digest

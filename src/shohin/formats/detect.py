@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from shohin.errors import ModelError
 from shohin.formats import nntrainer, onnx, openvino, tflite
-from shohin.formats.source import ModelFile, Source
+from shohin.formats.files import ModelFile
+from shohin.formats.source import Source
 from shohin.formats.strangers import kind_by_name, other_kind
 
 _EXPECTED = "expected an ONNX, TFLite, Circle, nnpackage, OpenVINO IR or NNTrainer INI model"

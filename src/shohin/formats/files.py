@@ -1,12 +1,47 @@
-"""Opening model files without reading them into memory."""
+"""A model's files, mapped and not read, and confined to its folder."""
 
 from __future__ import annotations
 
+import contextlib
 import mmap
+import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from shohin.errors import ModelError
-from shohin.formats.source import ModelFile
+from shohin.formats.strangers import failed_download
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model's bytes, mapped if they come from a file. `path` is None for bytes in memory."""
+
+    contents: memoryview
+    path: Path | None
+
+    @property
+    def name(self) -> str:
+        return "the model's bytes" if self.path is None else str(self.path)
+
+    def neighbour(self, relative: str) -> Path:
+        """The file that this one names, which must exist inside the model's folder."""
+        if self.path is None:
+            raise ModelError(f"the model needs the file {relative!r}, so load it by its path")
+        folder = self.path.absolute().parent
+        parts = Path(relative).parts
+        if Path(relative).is_absolute() or ".." in parts or "\0" in relative:
+            raise ModelError(f"{self.name} names {relative!r}, which is outside the model's folder")
+        found = folder / relative
+        if not os.path.isfile(found):
+            raise ModelError(f"{self.name} needs the file {relative!r} beside it, which is missing")
+        # A model hub's cache links every file into one folder of blobs, so that counts as well.
+        homes = (folder.resolve(), self.path.resolve().parent)
+        if not any(found.resolve().is_relative_to(home) for home in homes):
+            raise ModelError(f"{self.name} names {relative!r}, a link out of the model's folder")
+        with contextlib.suppress(OSError), found.open("rb") as file:  # Its reader reports those.
+            if kind := failed_download(file.read(256)):
+                raise ModelError(f"{self.name} needs the file {relative!r}, which is {kind}")
+        return found
 
 
 def map_file(path: Path) -> ModelFile:

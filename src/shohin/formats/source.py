@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,42 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shohin.errors import InputError, ModelError, UnsupportedError
-from shohin.formats.strangers import failed_download
 from shohin.graph.core import TensorType, Value, origin
 from shohin.runtime.limits import out_of_memory
 from shohin.specs import Array, TensorSpec, TrainingSettings
-
-
-@dataclass(frozen=True)
-class ModelFile:
-    """A model's bytes, mapped if they come from a file. `path` is None for bytes in memory."""
-
-    contents: memoryview
-    path: Path | None
-
-    @property
-    def name(self) -> str:
-        return "the model's bytes" if self.path is None else str(self.path)
-
-    def neighbour(self, relative: str) -> Path:
-        """The file that this one names, which must exist inside the model's folder."""
-        if self.path is None:
-            raise ModelError(f"the model needs the file {relative!r}, so load it by its path")
-        folder = self.path.absolute().parent
-        parts = Path(relative).parts
-        if Path(relative).is_absolute() or ".." in parts or "\0" in relative:
-            raise ModelError(f"{self.name} names {relative!r}, which is outside the model's folder")
-        found = folder / relative
-        if not os.path.isfile(found):
-            raise ModelError(f"{self.name} needs the file {relative!r} beside it, which is missing")
-        # A model hub's cache links every file into one folder of blobs, so that counts as well.
-        homes = (folder.resolve(), self.path.resolve().parent)
-        if not any(found.resolve().is_relative_to(home) for home in homes):
-            raise ModelError(f"{self.name} names {relative!r}, a link out of the model's folder")
-        with contextlib.suppress(OSError), found.open("rb") as file:  # Its reader reports those.
-            if kind := failed_download(file.read(256)):
-                raise ModelError(f"{self.name} needs the file {relative!r}, which is {kind}")
-        return found
 
 
 class LazyArrays(Mapping[str, Array]):

@@ -4,21 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from shohin.graph.core import (
-    Node,
-    Primitive,
-    TensorType,
-    Value,
-    apply,
-    constant,
-    normal_axis,
-    require,
-)
+from shohin.graph.core import Node, Primitive, TensorType, Value, apply, constant
 from shohin.graph.dtypes import is_float
 from shohin.graph.elementwise import cast, exp, sqrt, widen
 from shohin.graph.logarithms import log_total
 from shohin.graph.movement import along_axis
 from shohin.graph.reduction import reduce_max, reduce_sum
+from shohin.graph.shapes import normal_axis, require
 from shohin.specs import Array
 
 

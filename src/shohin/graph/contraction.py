@@ -11,20 +11,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shohin.graph.core import (
-    Node,
-    Primitive,
-    ShapeError,
-    TensorType,
-    Value,
-    apply,
-    broadcast_shape,
-    full,
-    require,
-)
+from shohin.graph.core import Node, Primitive, TensorType, Value, apply, full
 from shohin.graph.dtypes import INT16, INT32
 from shohin.graph.elementwise import cast, widen
 from shohin.graph.movement import expand_axis, move_axis, pad_constant, reshape, with_rank
+from shohin.graph.shapes import ShapeError, broadcast_shape, require
 from shohin.graph.window import Window
 from shohin.specs import Array, DType
 

@@ -13,26 +13,22 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.graph.core import (
-    Graph,
     Input,
     Node,
     Primitive,
     TensorType,
     Value,
-    ancestors,
     apply_many,
     full,
-    inline,
-    interpret,
     next_serial,
-    replay,
-    require,
     zeros_like,
 )
 from shohin.graph.dtypes import BOOL, is_float
 from shohin.graph.elementwise import iota, where
 from shohin.graph.gradient import pull_back
+from shohin.graph.graphs import Graph, ancestors, inline, interpret, replay
 from shohin.graph.movement import flip, reshape
+from shohin.graph.shapes import require
 from shohin.specs import Array
 
 Body = Callable[..., Sequence[Value]]

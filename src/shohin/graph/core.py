@@ -1,24 +1,23 @@
-"""Values, nodes and graphs.
+"""Values, and the nodes that make them.
 
 Values form an immutable directed acyclic graph. Building is functional: `apply` makes a node, or
-folds it at once when all its inputs are constants. A `Graph` names the boundary, and lists its
-nodes in the order they were made, which is the order they run in.
+folds it at once when all its inputs are constants.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from shohin.errors import ModelError, UnsupportedError
+from shohin.errors import UnsupportedError
+from shohin.graph.shapes import MAXIMUM_ELEMENTS, ShapeError, require
 from shohin.runtime import limits
 from shohin.specs import Array, DType, Shape
 
@@ -26,16 +25,6 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
 Operand: TypeAlias = "Value | float"
-MAXIMUM_ELEMENTS = 2**40  # Far above any real tensor, and far below where offsets overflow.
-
-
-class ShapeError(ModelError):
-    """A type rule was broken: by the file, or by the shapes that its free dimensions were given."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ShapeError(message)
 
 
 @dataclass(frozen=True)
@@ -115,7 +104,7 @@ class Constant(Leaf):
 
 
 _serials = itertools.count()
-_origin: ContextVar[str] = ContextVar("origin", default="")
+current_origin: ContextVar[str] = ContextVar("origin", default="")
 
 
 def next_serial() -> int:
@@ -125,11 +114,11 @@ def next_serial() -> int:
 @contextmanager
 def origin(description: str) -> Iterator[None]:
     """Credit the nodes made inside to a node of the model file, such as "Conv 'stem'"."""
-    token = _origin.set(description)
+    token = current_origin.set(description)
     try:
         yield
     finally:
-        _origin.reset(token)
+        current_origin.reset(token)
 
 
 class Node:
@@ -141,7 +130,7 @@ class Node:
         """`like` is a node with the same types, which saves inferring them again."""
         self.operation = operation
         self.inputs = tuple(inputs)
-        self.origin = _origin.get()
+        self.origin = current_origin.get()
         self.serial = next(_serials)
         if like is not None:
             self.outputs: tuple[Value, ...] = tuple([Value(self, v.type) for v in like.outputs])
@@ -316,133 +305,3 @@ def apply_many(operation: Primitive, *inputs: Value) -> tuple[Value, ...]:
 def apply(operation: Primitive, *inputs: Value) -> Value:
     (result,) = apply_many(operation, *inputs)
     return result
-
-
-def ancestors(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Node]:
-    """The nodes that `roots` depend on, in running order, not looking behind `stop` values."""
-    seen: set[Node] = set()
-    pending = list(roots)
-    while pending:
-        value = pending.pop()
-        if value.node not in seen and not (stop and stop(value)):
-            seen.add(value.node)
-            pending.extend(value.node.inputs)
-    return sorted(seen, key=lambda node: node.serial)
-
-
-@dataclass(frozen=True, eq=False)
-class Graph:
-    """A function from inputs and variables to outputs and the variables' next contents."""
-
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    updates: Mapping[str, Value] = field(default_factory=dict)
-
-    @property
-    def results(self) -> tuple[Value, ...]:
-        return (*self.outputs, *self.updates.values())
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return ancestors(self.results)
-
-    @cached_property
-    def users(self) -> dict[Value, list[Node]]:
-        found: dict[Value, list[Node]] = {value: [] for value in self.inputs}
-        for node in self.nodes:
-            for value in node.outputs:
-                found[value] = []
-            for value in dict.fromkeys(node.inputs):
-                found[value].append(node)
-        return found
-
-    def with_results(self, inputs: Sequence[Value], results: Sequence[Value]) -> Graph:
-        """A graph of the same form with other values at its boundary."""
-        count = len(self.outputs)
-        updates = dict(zip(self.updates, results[count:], strict=True))
-        return Graph(tuple(inputs), tuple(results[:count]), updates)
-
-    def __str__(self) -> str:
-        return "\n".join(
-            f"{list(node.outputs)} = {node.operation}{list(node.inputs)}  # {node.origin}"
-            for node in self.nodes
-            if not isinstance(node.operation, Constant)
-        )
-
-
-Rebuilder: TypeAlias = Callable[[Node, list[Value]], Sequence[Value]]
-
-
-def copy_node(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-    if isinstance(node.operation, Leaf):
-        return node.outputs
-    alike = all(
-        new.shape == old.shape and new.dtype == old.dtype
-        for new, old in zip(inputs, node.inputs, strict=True)
-    )
-    if alike and any(value.array is None for value in inputs):
-        return Node(node.operation, inputs, like=node).outputs
-    return apply_many(node.operation, *inputs)
-
-
-def replay(
-    nodes: Iterable[Node], mapping: dict[Value, Value], rebuild: Rebuilder = copy_node
-) -> dict[Value, Value]:
-    """Build `nodes` again on the values that `mapping` substitutes, extending it as it goes."""
-    for node in nodes:
-        if node.outputs[0] in mapping:
-            continue
-        token = _origin.set(node.origin)
-        try:
-            rebuilt = rebuild(node, [mapping.get(value, value) for value in node.inputs])
-        finally:
-            _origin.reset(token)
-        mapping.update(zip(node.outputs, rebuilt, strict=True))
-    return mapping
-
-
-def inline(graph: Graph, arguments: Sequence[Value], rebuild: Rebuilder = copy_node) -> list[Value]:
-    """The results of `graph` on these arguments."""
-    mapping = replay(graph.nodes, dict(zip(graph.inputs, arguments, strict=True)), rebuild)
-    return [mapping[value] for value in graph.results]
-
-
-def transform(graph: Graph, rebuild: Rebuilder) -> Graph:
-    return graph.with_results(graph.inputs, inline(graph, graph.inputs, rebuild))
-
-
-def interpret(
-    graph: Graph, arguments: Sequence[Array], variables: Mapping[str, Array] | None = None
-) -> list[Array]:
-    """The NumPy meaning of a graph's results: the tests' oracle, and never the engine."""
-    arrays = dict(zip(graph.inputs, arguments, strict=True))
-    for node in graph.nodes:
-        if isinstance(node.operation, Variable):
-            arrays[node.output] = (variables or {})[node.operation.name]
-        elif node.outputs[0] not in arrays:
-            computed = evaluate_node(node, [arrays[value] for value in node.inputs])
-            arrays.update(zip(node.outputs, computed, strict=True))
-    return [arrays[value] for value in graph.results]
-
-
-def normal_axis(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
-    return int(axis) % rank
-
-
-def broadcast_shape(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
-        return shapes[0]
-    result = []
-    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        long = set(extents) - {1}
-        if len(long) > 1:
-            listed = " and ".join(str(list(shape)) for shape in shapes)
-            raise ShapeError(f"shapes {listed} do not broadcast")
-        result.append(long.pop() if long else 1)
-    return tuple(reversed(result))
-
-
-def replaced(shape: Shape, axis: int, *extents: int) -> Shape:
-    """The shape with one axis replaced by any number of others."""
-    return (*shape[:axis], *extents, *shape[axis + 1 :])

@@ -14,8 +14,9 @@ import numpy as np
 from shohin.errors import ModelError
 from shohin.graph import ops
 from shohin.graph.control import Body, trace, unfolded
-from shohin.graph.core import Graph, Node, Value, inline, interpret, replay
+from shohin.graph.core import Node, Value
 from shohin.graph.dtypes import is_float
+from shohin.graph.graphs import Graph, inline, interpret, replay
 from shohin.graph.indexing import Gather, Scatter
 from shohin.specs import Array
 

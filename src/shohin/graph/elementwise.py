@@ -13,17 +13,15 @@ from shohin.graph.core import (
     Node,
     Operand,
     Primitive,
-    ShapeError,
     TensorType,
     Value,
     apply,
-    broadcast_shape,
     constant,
-    require,
     without_repeats,
 )
 from shohin.graph.dtypes import BOOL, INT32, compute_type, is_float, is_integer, is_narrow
 from shohin.graph.movement import with_rank
+from shohin.graph.shapes import ShapeError, broadcast_shape, require
 from shohin.specs import Array, DType, Shape
 
 if TYPE_CHECKING:

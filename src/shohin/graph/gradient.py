@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from shohin.graph.core import Node, Value, ancestors, origin, zeros_like
+from shohin.graph.core import Node, Value, origin, zeros_like
 from shohin.graph.dtypes import is_float
 from shohin.graph.elementwise import Map
+from shohin.graph.graphs import ancestors
 from shohin.graph.reduction import sum_to
 
 

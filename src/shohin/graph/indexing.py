@@ -22,14 +22,12 @@ from shohin.graph.core import (
     apply_many,
     constant,
     full,
-    normal_axis,
-    replaced,
-    require,
     zeros_like,
 )
 from shohin.graph.dtypes import BOOL, FLOAT32, INT64, is_integer
 from shohin.graph.elementwise import FUNCTIONS, cast, elementwise, where, widen
 from shohin.graph.movement import along_axis, broadcast, reshape, slice_axis
+from shohin.graph.shapes import normal_axis, replaced, require
 from shohin.specs import Array, Shape
 
 

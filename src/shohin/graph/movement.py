@@ -9,18 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shohin.graph.core import (
-    Node,
-    Primitive,
-    TensorType,
-    Value,
-    apply,
-    broadcast_shape,
-    full,
-    normal_axis,
-    replaced,
-    require,
-)
+from shohin.graph.core import Node, Primitive, TensorType, Value, apply, full
+from shohin.graph.shapes import broadcast_shape, normal_axis, replaced, require
 from shohin.specs import Array, Shape
 
 

@@ -10,9 +10,10 @@ import math
 from typing import Literal
 
 from shohin.graph import ops
-from shohin.graph.core import Value, normal_axis, replaced, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
 from shohin.graph.reduction import Axes
+from shohin.graph.shapes import normal_axis, replaced, require
 
 
 def _wide(x: Value) -> Value:

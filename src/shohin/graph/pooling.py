@@ -9,10 +9,11 @@ from functools import reduce
 
 import numpy as np
 
-from shohin.graph.core import Node, Primitive, TensorType, Value, apply, constant, require
+from shohin.graph.core import Node, Primitive, TensorType, Value, apply, constant
 from shohin.graph.dtypes import INT32, INT64, extremes, is_float
 from shohin.graph.elementwise import cast, widen
 from shohin.graph.indexing import gather
+from shohin.graph.shapes import require
 from shohin.graph.window import Window
 from shohin.runtime import limits
 from shohin.specs import Array

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shohin.graph import ops
-from shohin.graph.core import Value, apply, require
+from shohin.graph.core import Value, apply
 from shohin.graph.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, extremes
 from shohin.graph.movement import Pad
+from shohin.graph.shapes import require
 from shohin.specs import Array, DType
 
 if TYPE_CHECKING:

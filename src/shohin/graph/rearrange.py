@@ -9,8 +9,9 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.graph import ops
-from shohin.graph.core import Operand, Value, normal_axis, replaced, require
+from shohin.graph.core import Operand, Value
 from shohin.graph.dtypes import INT64
+from shohin.graph.shapes import normal_axis, replaced, require
 from shohin.runtime import limits
 from shohin.specs import Array
 
@@ -214,3 +215,26 @@ def top_k(x: Value, count: int, axis: int = -1, largest: bool = True) -> tuple[V
         positions = ops.slice_axis(ops.argsort(x, axis, descending=largest), axis, 0, count)
     assert positions.shape == replaced(x.shape, axis, count)
     return ops.gather_elements(x, positions, axis), positions
+
+
+def true_positions(mask: Value) -> Value:
+    """The row-major positions of the elements that are not zero. Their count decides a shape."""
+    positions, count = ops.compact(ops.not_equal(mask, 0))
+    return ops.slice_axis(positions, 0, 0, int(ops.known(count)))
+
+
+def coordinates(positions: Value, shape: Sequence[int]) -> list[Value]:
+    """numpy.unravel_index."""
+    return [
+        ops.remainder(positions / max(math.prod(shape[axis + 1 :]), 1), max(extent, 1))
+        for axis, extent in enumerate(shape)
+    ]
+
+
+def reverse_sequence(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
+    """Reverse the first `lengths[n]` steps of sample n, and leave the rest."""
+    steps = ops.constant(np.arange(x.shape[normal_axis(time_axis, x.rank)]), INT64)
+    steps = ops.along_axis(steps, time_axis, x.rank)
+    ends = ops.along_axis(ops.cast(lengths, INT64), batch_axis, x.rank)
+    sources = ops.where(steps < ends, ends - 1 - steps, steps)
+    return ops.gather_elements(x, ops.broadcast(sources, x.shape), time_axis)

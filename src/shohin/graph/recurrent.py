@@ -16,8 +16,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shohin.graph import ops
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT64
+from shohin.graph.shapes import normal_axis, require
 
 Activation = Callable[[Value], Value]
 Cell = Callable[..., Sequence[Value]]

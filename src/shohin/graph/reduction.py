@@ -8,20 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shohin.graph.core import (
-    Node,
-    Primitive,
-    TensorType,
-    Value,
-    apply,
-    constant,
-    full,
-    normal_axis,
-    require,
-)
+from shohin.graph.core import Node, Primitive, TensorType, Value, apply, constant, full
 from shohin.graph.dtypes import BOOL, INT64, extremes, is_float
 from shohin.graph.elementwise import FUNCTIONS, cast, elementwise, where, widen
 from shohin.graph.movement import along_axis, broadcast, flip, move_axis, reshape
+from shohin.graph.shapes import normal_axis, require
 from shohin.specs import Array, DType, Shape
 
 Axes = int | Sequence[int] | None

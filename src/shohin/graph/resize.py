@@ -13,8 +13,9 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.graph import ops
-from shohin.graph.core import MAXIMUM_ELEMENTS, Value, normal_axis, replaced, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, compute_type, extremes, is_float
+from shohin.graph.shapes import MAXIMUM_ELEMENTS, normal_axis, replaced, require
 from shohin.runtime import limits
 from shohin.specs import Array
 

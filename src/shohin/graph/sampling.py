@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT64, INT64, is_float
+from shohin.graph.shapes import require
 
 Tap = tuple[Value, Value]  # A whole position along one axis, as a float, and its weight.
 _CUBIC = -0.75

@@ -13,7 +13,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from shohin.errors import UnsupportedError
-from shohin.graph.core import Input, Value, Variable, ancestors, constant, replay
+from shohin.graph.core import Input, Value, Variable, constant
+from shohin.graph.graphs import ancestors, replay
 from shohin.specs import Array
 
 

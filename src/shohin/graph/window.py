@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shohin.graph.core import require
+from shohin.graph.shapes import require
 from shohin.specs import Shape
 
 Padding = Sequence[tuple[int, int]] | Literal["same_upper", "same_lower"] | None

@@ -14,8 +14,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from shohin.graph.control import If, While
-from shohin.graph.core import Constant, Graph, Input, Node, Value, Variable, without_repeats
+from shohin.graph.core import Constant, Input, Node, Value, Variable, without_repeats
 from shohin.graph.elementwise import Elementwise, Iota
+from shohin.graph.graphs import Graph
 from shohin.graph.indexing import CheckIndex, Scatter
 from shohin.graph.movement import Barrier, Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from shohin.graph.reduction import Reduce

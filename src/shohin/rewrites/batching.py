@@ -10,19 +10,9 @@ from shohin.graph import ops
 from shohin.graph.composites import BatchNorm, Dropout, Softmax
 from shohin.graph.contraction import Conv, ConvTranspose, Matmul
 from shohin.graph.control import Scan
-from shohin.graph.core import (
-    Graph,
-    Node,
-    Primitive,
-    Value,
-    apply,
-    apply_many,
-    copy_node,
-    inline,
-    origin,
-    without_repeats,
-)
+from shohin.graph.core import Node, Primitive, Value, apply, apply_many, origin, without_repeats
 from shohin.graph.elementwise import Elementwise
+from shohin.graph.graphs import Graph, copy_node, inline
 from shohin.graph.indexing import CheckIndex, Gather
 from shohin.graph.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from shohin.graph.pooling import Pool

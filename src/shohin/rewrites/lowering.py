@@ -5,9 +5,10 @@ from __future__ import annotations
 from shohin.graph import ops
 from shohin.graph.composites import Composite
 from shohin.graph.control import Scan
-from shohin.graph.core import Node, Primitive, Value, replay
+from shohin.graph.core import Node, Primitive, Value
 from shohin.graph.dtypes import INT64, is_narrow
 from shohin.graph.elementwise import Cast, Map
+from shohin.graph.graphs import replay
 from shohin.graph.movement import Barrier, Broadcast
 
 

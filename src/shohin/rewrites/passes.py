@@ -9,17 +9,15 @@ from typing import TypeAlias
 from shohin.graph.control import with_regions
 from shohin.graph.core import (
     Constant,
-    Graph,
     Leaf,
     Node,
     Primitive,
     Value,
     Variable,
     apply_many,
-    copy_node,
-    transform,
     without_repeats,
 )
+from shohin.graph.graphs import Graph, copy_node, transform
 
 Rule: TypeAlias = Callable[[Primitive, list[Value]], Value | Sequence[Value] | None]
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shohin.graph.core import Node, Value, ancestors, apply, copy_node, replay
+from shohin.graph.core import Node, Value, apply
 from shohin.graph.elementwise import Elementwise
+from shohin.graph.graphs import ancestors, copy_node, replay
 from shohin.graph.movement import Barrier, Reshape, Transpose
 
 

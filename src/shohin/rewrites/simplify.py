@@ -7,8 +7,9 @@ from dataclasses import replace
 from shohin.graph import ops
 from shohin.graph.composites import BatchNorm, Dropout, Softmax
 from shohin.graph.contraction import Conv
-from shohin.graph.core import Graph, Primitive, Value, apply, broadcast_shape, without_repeats
+from shohin.graph.core import Primitive, Value, apply, without_repeats
 from shohin.graph.elementwise import Elementwise, Map, Select
+from shohin.graph.graphs import Graph
 from shohin.graph.indexing import Gather
 from shohin.graph.movement import (
     Broadcast,
@@ -20,6 +21,7 @@ from shohin.graph.movement import (
     inverse_order,
 )
 from shohin.graph.reduction import Reduce
+from shohin.graph.shapes import broadcast_shape
 from shohin.graph.window import Window
 from shohin.rewrites.passes import enabled, rewrite
 from shohin.specs import Shape

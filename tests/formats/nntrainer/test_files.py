@@ -8,7 +8,7 @@ import pytest
 
 import shohin
 from shohin.formats.detect import read_model
-from shohin.formats.source import ModelFile
+from shohin.formats.files import ModelFile
 from shohin.graph import ops
 from tests.formats.nntrainer.support import ini, normal, only, read, saved
 from tests.support import assert_close, source_meaning

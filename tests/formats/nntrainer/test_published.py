@@ -7,8 +7,8 @@ import pytest
 
 import shohin
 from shohin.graph import ops
-from shohin.graph.core import Graph
 from shohin.graph.gradient import pull_back
+from shohin.graph.graphs import Graph
 from tests.engine import execute
 from tests.formats.nntrainer.support import only, read, saved
 from tests.support import assert_close, shared_path

@@ -8,8 +8,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import shohin
+from shohin.formats.files import ModelFile
 from shohin.formats.onnx import read
-from shohin.formats.source import ModelFile
 from tests.support import assert_close
 
 onnxruntime.disable_telemetry_events()

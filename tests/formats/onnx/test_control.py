@@ -6,7 +6,7 @@ import pytest
 import shohin
 from shohin.graph import ops
 from shohin.graph.control import If, Scan, While
-from shohin.graph.core import ancestors
+from shohin.graph.graphs import ancestors
 from shohin.graph.staging import answering
 from tests.formats.onnx.building import assert_agrees, floats, parse, serialised, source_of
 from tests.support import assert_close, check_gradients, source_meaning

@@ -7,7 +7,7 @@ import numpy as np
 
 from shohin.errors import ShohinError
 from shohin.formats import openvino
-from shohin.formats.source import ModelFile
+from shohin.formats.files import ModelFile
 from shohin.graph import ops
 from shohin.graph.staging import ValueNeeded
 

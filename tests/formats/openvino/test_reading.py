@@ -7,7 +7,7 @@ import pytest
 
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats import openvino
-from shohin.formats.source import ModelFile
+from shohin.formats.files import ModelFile
 from tests.formats.openvino import test_operators
 from tests.formats.openvino.mutation import is_refused_once_mutated
 from tests.formats.openvino.support import (

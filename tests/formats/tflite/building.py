@@ -10,7 +10,7 @@ from circle_schema.v0_10 import circle
 
 import shohin
 from shohin.formats import tflite
-from shohin.formats.source import ModelFile
+from shohin.formats.files import ModelFile
 
 FLOAT = np.dtype(np.float32)
 

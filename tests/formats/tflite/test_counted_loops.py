@@ -7,7 +7,7 @@ import shohin
 from shohin.errors import ModelError
 from shohin.graph import ops
 from shohin.graph.control import Scan
-from shohin.graph.core import ancestors
+from shohin.graph.graphs import ancestors
 from tests.formats.tflite.building import (
     LiteRT,
     Subgraph,

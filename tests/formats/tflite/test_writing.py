@@ -9,7 +9,7 @@ import pytest
 from shohin.errors import InputError, UnsupportedError
 from shohin.graph import ops
 from shohin.graph.contraction import Conv, Matmul
-from shohin.graph.core import ancestors
+from shohin.graph.graphs import ancestors
 from tests.formats.tflite.building import (
     LiteRT,
     Subgraph,

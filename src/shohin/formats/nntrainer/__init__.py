@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shohin.formats.source import ModelFile, Source
+    from shohin.formats.files import ModelFile
+    from shohin.formats.source import Source
 
 _HEAD = 2**16
 _BINARY = re.compile(r"[\0-\x08]")

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shohin.errors import ModelError, UnsupportedError
-from shohin.formats.files import map_file
+from shohin.formats.files import ModelFile, map_file
 from shohin.formats.nntrainer import recognises
 from shohin.formats.nntrainer.document import RESERVED, Section, parse
 from shohin.formats.nntrainer.registry import Layer, dimensions
-from shohin.formats.source import ModelFile, Source, lowering
+from shohin.formats.source import Source, lowering
 from shohin.graph import ops
-from shohin.graph.core import Graph, Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32
+from shohin.graph.graphs import Graph
+from shohin.graph.shapes import require
 from shohin.rewrites.batching import batched
 from shohin.specs import Shape
 

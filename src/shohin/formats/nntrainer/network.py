@@ -18,8 +18,9 @@ from shohin.formats.nntrainer.registry import (
 from shohin.formats.nntrainer.weights import Weight
 from shohin.formats.source import lowering
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32
+from shohin.graph.shapes import require
 from shohin.specs import Shape
 
 LARGEST_TENSOR = 2**31  # Elements in one weight, or in one sample's tensor.

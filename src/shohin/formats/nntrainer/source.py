@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shohin.errors import InputError
-from shohin.formats.files import map_file
+from shohin.formats.files import ModelFile, map_file
 from shohin.formats.nntrainer import writing
 from shohin.formats.nntrainer.backbones import Backbones
 from shohin.formats.nntrainer.document import Section, parse
 from shohin.formats.nntrainer.network import Network
 from shohin.formats.nntrainer.settings import refused, training_settings
 from shohin.formats.nntrainer.weights import Weight, contents, read_weights
-from shohin.formats.source import Lowered, ModelFile, Opener, Source, lowering
+from shohin.formats.source import Lowered, Opener, Source, lowering
 from shohin.graph import ops
 from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32

@@ -11,7 +11,8 @@ from functools import cache, partial
 import numpy as np
 
 from shohin.errors import ModelError
-from shohin.formats.source import LazyArrays, ModelFile
+from shohin.formats.files import ModelFile
+from shohin.formats.source import LazyArrays
 from shohin.graph.core import TensorType
 from shohin.runtime import limits
 from shohin.specs import Array, Shape

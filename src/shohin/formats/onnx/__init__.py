@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from shohin.errors import ModelError
+from shohin.formats.files import ModelFile
 from shohin.formats.onnx import wire
-from shohin.formats.source import ModelFile, Source
+from shohin.formats.source import Source
 
 _IR_VERSION = 1
 _NUMBERS = (_IR_VERSION, 5)  # ModelProto's integer fields. All its others have a length.

@@ -18,9 +18,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from shohin.errors import ModelError, UnsupportedError
-from shohin.formats.files import map_file
+from shohin.formats.files import ModelFile, map_file
 from shohin.formats.onnx import tensors, wire
-from shohin.formats.source import ModelFile
 from shohin.specs import Array
 
 _LARGE = 1024  # Bytes. Below this, a copy is cheaper than walking the message in Python.

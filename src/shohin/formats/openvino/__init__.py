@@ -7,7 +7,8 @@ import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shohin.formats.source import ModelFile, Source
+    from shohin.formats.files import ModelFile
+    from shohin.formats.source import Source
 
 
 _START = re.compile(r"\s*<(\?xml|!--|!DOCTYPE\s+(?!html)\w|net[\s>/])", re.IGNORECASE)

@@ -11,7 +11,8 @@ from shohin.formats.openvino import registry
 from shohin.formats.openvino.document import Layer, Network, Port
 from shohin.formats.source import lowering
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 
 # A loop's body is lowered up to three times, so nested ones multiply.
 MAXIMUM_TENSORS = 2**20

@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from shohin.errors import InputError
-from shohin.formats.files import map_file
+from shohin.formats.files import ModelFile, map_file
 from shohin.formats.openvino import boundary, document, operators
 from shohin.formats.openvino.classes import follow_shapes
 from shohin.formats.openvino.constants import Contents, stored_constants
@@ -21,7 +21,7 @@ from shohin.formats.openvino.document import Layer
 from shohin.formats.openvino.lowering import Lowering, bind
 from shohin.formats.openvino.parameters import trained_constants
 from shohin.formats.openvino.writing import write_model
-from shohin.formats.source import Lowered, ModelFile, Opener, Source, lowering
+from shohin.formats.source import Lowered, Opener, Source, lowering
 from shohin.graph import ops
 from shohin.graph.core import Value
 from shohin.graph.staging import ValueNeeded, answering

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from shohin.formats.source import ModelFile, Source
+from shohin.formats.files import ModelFile
+from shohin.formats.source import Source
 
 FORMAT_NAMES = {b"TFL3": "TFLite", b"CIR0": "Circle"}
 MANIFEST = "metadata/MANIFEST"

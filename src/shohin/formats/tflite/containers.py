@@ -9,11 +9,11 @@ from collections.abc import Generator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from shohin.formats.files import map_file
-from shohin.formats.source import ModelFile, Opener
+from shohin.formats.files import ModelFile, map_file
+from shohin.formats.source import Opener
 from shohin.formats.tflite import MANIFEST
 from shohin.formats.tflite.archive import member_bytes, open_archive, unzipping
-from shohin.graph.core import require
+from shohin.graph.shapes import require
 
 Copies = Generator[tuple[str, IO[bytes]], None, None]  # Each file, and where an export writes it.
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shohin.formats.tflite.model import Subgraph, Tensor
-from shohin.graph.core import replaced
+from shohin.graph.shapes import replaced
 
 
 class Draft:

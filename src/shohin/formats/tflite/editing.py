@@ -17,8 +17,8 @@ from shohin.formats.tflite.parameters import parameter_tensors, parameter_uses
 from shohin.formats.tflite.state import zero_state
 from shohin.formats.tflite.storage import decode, real_contents, with_contents
 from shohin.graph import ops
-from shohin.graph.core import ShapeError, replaced
 from shohin.graph.dtypes import FLOAT32
+from shohin.graph.shapes import ShapeError, replaced
 from shohin.graph.staging import ValueNeeded
 from shohin.specs import Array, Shape
 

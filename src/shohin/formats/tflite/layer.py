@@ -9,8 +9,9 @@ from typing import Protocol
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.model import Operator, Subgraph, Tensor
 from shohin.graph import ops, quantization
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float, is_integer, is_narrow
+from shohin.graph.shapes import require
 from shohin.specs import DType
 
 LONGEST_TABLE = 2**26  # For axes that are worked out element by element while lowering.

@@ -18,8 +18,9 @@ from shohin.formats.tflite.state import state_names
 from shohin.formats.tflite.storage import decode, integer_range
 from shohin.formats.tflite.tensor_lists import with_row_updates
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float
+from shohin.graph.shapes import require
 
 
 class Lowering:

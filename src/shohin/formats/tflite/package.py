@@ -10,15 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from shohin.formats.source import LazyArrays, Lowered, ModelFile, Opener, Source, lowering
+from shohin.formats.files import ModelFile
+from shohin.formats.source import LazyArrays, Lowered, Opener, Source, lowering
 from shohin.formats.tflite import MANIFEST
 from shohin.formats.tflite.containers import Container, Folder, Zip
 from shohin.formats.tflite.layer import raw, real
 from shohin.formats.tflite.manifest import Manifest, Port, Wiring
 from shohin.formats.tflite.source import FlatBufferSource, read_model
 from shohin.formats.tflite.writing import write_model
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
+from shohin.graph.shapes import require
 from shohin.specs import Array, TensorSpec
 
 Item = TypeVar("Item")

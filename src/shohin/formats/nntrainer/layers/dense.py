@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from shohin.formats.nntrainer.registry import WEIGHT_KEYS, Layer, dimensions, layer_type
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT64
+from shohin.graph.shapes import require
 
 
 @layer_type("fully_connected", "unit", "lora_rank", "lora_alpha", *WEIGHT_KEYS, size_key="unit")

@@ -7,7 +7,8 @@ from functools import reduce
 
 from shohin.formats.nntrainer.registry import ACTIVATIONS, Layer, dimensions, layer_type
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 
 MOST_PARTS = 2**12
 _SAMPLE = (1, 2, 3)

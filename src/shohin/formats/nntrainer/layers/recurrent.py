@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from shohin.formats.nntrainer.registry import WEIGHT_KEYS, Layer, dimensions, layer_type
 from shohin.graph import ops, recurrent
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 
 _KEYS = (
     *("unit", "return_sequences", "integrate_bias", "hidden_state_activation", "dropout_rate"),

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from shohin.formats.nntrainer.document import Section
 from shohin.formats.nntrainer.registry import WEIGHT_KEYS, Layer, dimensions, layer_type
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 from shohin.graph.window import Padding, Window
 
 MOST_TAPS = 2**24  # Outputs times window size along one axis; real models stay below 2**18.

@@ -7,8 +7,9 @@ from functools import wraps
 from typing import Concatenate, ParamSpec
 
 from shohin.graph import ops
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
+from shohin.graph.shapes import normal_axis, require
 
 Rest = ParamSpec("Rest")
 

@@ -17,9 +17,11 @@ from shohin.formats.onnx.operators.common import known_integer, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.syntax import Body
 from shohin.graph import ops
-from shohin.graph.core import Value, ancestors, require
+from shohin.graph.core import Value
 from shohin.graph.counting import counted_loop
 from shohin.graph.dtypes import INT64, is_float
+from shohin.graph.graphs import ancestors
+from shohin.graph.shapes import require
 
 MOST_UNROLLED_TURNS = 10_000
 _ENDLESS = np.iinfo(np.int64).max

@@ -10,7 +10,8 @@ from shohin.formats.onnx.operators.common import widened
 from shohin.formats.onnx.operators.windows import AutoPad, Integers
 from shohin.formats.onnx.registry import operator
 from shohin.graph import normalization, ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 
 operator("SimplifiedLayerNormalization", standard=False)(norms.rms_normalization)
 

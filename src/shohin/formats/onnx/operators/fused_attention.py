@@ -8,8 +8,9 @@ from typing import Literal
 from shohin.errors import UnsupportedError
 from shohin.formats.onnx.registry import operator
 from shohin.graph import normalization, ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT32, INT64
+from shohin.graph.shapes import require
 
 
 @operator("com.microsoft.EmbedLayerNormalization")

@@ -8,8 +8,9 @@ from typing import Literal
 from shohin.formats.onnx.operators.common import known_integer, places_along
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops, rearrange
-from shohin.graph.core import Value, normal_axis, replaced, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT64, compute_type, is_float
+from shohin.graph.shapes import normal_axis, replaced, require
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _FUNCTIONS = {"none": "replace", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -90,9 +91,7 @@ def reverse_sequence(
     x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Value:
     require(batch_axis != time_axis and x.rank > 1, f"{x.type} needs a batch axis and a time axis")
-    times, ends = places_along(x, time_axis), ops.along_axis(lengths, batch_axis, x.rank)
-    sources = ops.where(times < ends, ends - 1 - times, times)
-    return ops.gather_elements(x, ops.broadcast(sources, x.shape), time_axis)
+    return rearrange.reverse_sequence(x, lengths, batch_axis, time_axis)
 
 
 @operator("OneHot")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from shohin.formats.onnx.operators.common import real, widened
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
 from shohin.graph.einsum import einsum
+from shohin.graph.shapes import require
 
 
 @operator("MatMul")

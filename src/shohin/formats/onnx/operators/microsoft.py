@@ -25,8 +25,9 @@ from shohin.formats.onnx.operators.recurrent import Direction, Floats, Names
 from shohin.formats.onnx.operators.windows import AutoPad, Integers
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, INT32
+from shohin.graph.shapes import require
 
 operator("com.microsoft.QuantizeLinear")(quantize)
 operator("com.microsoft.DequantizeLinear")(dequantize)

@@ -8,8 +8,9 @@ import numpy as np
 
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, INT64
+from shohin.graph.shapes import require
 from shohin.specs import Array
 
 

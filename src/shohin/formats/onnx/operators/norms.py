@@ -9,8 +9,9 @@ from shohin.formats.onnx.operators.common import powers, root, widened
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
 from shohin.graph import normalization, ops
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT64
+from shohin.graph.shapes import normal_axis, require
 
 
 def _stashed(x: Value, stash_type: int) -> Value:

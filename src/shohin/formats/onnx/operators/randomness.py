@@ -7,8 +7,9 @@ from shohin.formats.onnx.operators.common import scalar
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type, type_code
 from shohin.graph import ops, random
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32
+from shohin.graph.shapes import require
 
 
 @operator("Dropout")

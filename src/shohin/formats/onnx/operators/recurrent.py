@@ -9,8 +9,9 @@ from typing import Any, Literal
 from shohin.formats.onnx.operators.activations import named
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops, recurrent
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.recurrent import Activation, reorder_gates
+from shohin.graph.shapes import require
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Floats = list[float] | None

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from shohin.formats.onnx.operators.common import known_integer, real, root, widened
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops, rearrange
-from shohin.graph.core import Value, normal_axis
+from shohin.graph.core import Value
 from shohin.graph.reduction import normal_axes
+from shohin.graph.shapes import normal_axis
 
 Reducer = Callable[[Value, Sequence[int]], Value]
 

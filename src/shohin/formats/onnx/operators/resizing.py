@@ -9,8 +9,9 @@ import numpy as np
 from shohin.formats.onnx.operators.common import distinct_axes
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.resize import Resampling, resize
+from shohin.graph.shapes import require
 
 Coordinates = Literal[
     "half_pixel",

@@ -17,9 +17,10 @@ from shohin.formats.onnx.operators.common import (
 from shohin.formats.onnx.operators.windows import Integers, kernel_of, slide_over
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT64
 from shohin.graph.sampling import grid_sample, interpolated, linear_taps, weighted_pixels
+from shohin.graph.shapes import require
 
 
 @operator("GridSample")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
 import numpy as np
@@ -11,9 +10,11 @@ from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import known_integer, places_along, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import BOOL, FLOAT32, INT64
 from shohin.graph.elementwise import Map
+from shohin.graph.rearrange import coordinates
+from shohin.graph.shapes import require
 
 
 def _true_count(mask: Value, counts: dict[Value, int]) -> int:
@@ -32,19 +33,12 @@ def _true_positions(mask: Value, context: Context) -> Value:
     return ops.slice_axis(ops.compact(ops.cast(mask, BOOL))[0], 0, 0, count)
 
 
-def _coordinates(positions: Value, shape: tuple[int, ...]) -> list[Value]:
-    return [
-        ops.remainder(positions / max(math.prod(shape[axis + 1 :]), 1), max(extent, 1))
-        for axis, extent in enumerate(shape)
-    ]
-
-
 @operator("NonZero")
 def nonzero(x: Value, *, context: Context) -> Value:
     positions = _true_positions(x, context)
     if x.rank == 0:
         return ops.full((0, positions.size), 0, INT64)
-    return ops.stack(_coordinates(positions, x.shape))
+    return ops.stack(coordinates(positions, x.shape))
 
 
 @operator("Compress")
@@ -123,4 +117,4 @@ def non_max_suppression(
     overlap = overlap if overlap and overlap.size else ops.constant(0, FLOAT32)
     kept = _true_positions(ops.suppress(ranked, candidates, overlap, limit), context)
     chosen = ops.gather(ops.reshape(order, [order.size]), kept, check=False)
-    return ops.stack([*_coordinates(kept, scores.shape)[:2], chosen], 1)
+    return ops.stack([*coordinates(kept, scores.shape)[:2], chosen], 1)

@@ -8,8 +8,9 @@ from shohin.formats.onnx.operators.common import known_integer
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.syntax import Body
 from shohin.graph import ops
-from shohin.graph.core import Value, normal_axis, replaced, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT64
+from shohin.graph.shapes import normal_axis, replaced, require
 
 
 def _listed(sequence: Item) -> list[Value]:

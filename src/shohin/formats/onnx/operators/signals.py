@@ -9,7 +9,8 @@ from shohin.formats.onnx.operators.common import known_integer, scalar, widened
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
 from shohin.graph import fourier, ops
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import normal_axis, require
 
 
 def _parts(x: Value) -> tuple[Value, Value | None]:

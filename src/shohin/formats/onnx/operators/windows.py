@@ -18,7 +18,8 @@ from shohin.formats.onnx.operators.common import (
 )
 from shohin.formats.onnx.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 from shohin.graph.window import Padding, Slide, Window
 from shohin.runtime import limits
 

@@ -15,8 +15,9 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import operator
 from shohin.graph import ops, trigonometry
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, extremes, is_float
+from shohin.graph.shapes import require
 from shohin.specs import DType
 
 Broadcasting = Literal["numpy", "none", "explicit"]

@@ -25,9 +25,10 @@ from shohin.formats.openvino.operators.operands import (
 from shohin.formats.openvino.registry import Scope, operator
 from shohin.graph import ops
 from shohin.graph.control import trace
-from shohin.graph.core import TensorType, Value, normal_axis, replaced, require
+from shohin.graph.core import TensorType, Value
 from shohin.graph.counting import counted_loop
 from shohin.graph.dtypes import INT64
+from shohin.graph.shapes import normal_axis, replaced, require
 
 ENDLESS = 2**63 - 1
 

@@ -15,9 +15,10 @@ from shohin.formats.openvino.operators.operands import (
 from shohin.formats.openvino.operators.shapes import slices
 from shohin.formats.openvino.registry import operator
 from shohin.graph import ops, rearrange
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT32, INT64, extremes, is_float, is_integer
 from shohin.graph.reduction import identity
+from shohin.graph.shapes import normal_axis, require
 
 COMBINATIONS = {
     "none": "replace",
@@ -181,12 +182,5 @@ def one_hot(
 
 @operator("NonZero", 3, "-")
 def non_zero(x: Value, *, output_type: IndexType = "i64") -> Value:
-    positions, count = ops.compact(ops.not_equal(x, 0))
-    found = ops.slice_axis(positions, 0, 0, only_integer(count))
-    shape = x.shape or (1,)
-    strides = [max(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
-    coordinates = [
-        ops.remainder(found / stride, max(extent, 1))
-        for stride, extent in zip(strides, shape, strict=True)
-    ]
+    coordinates = rearrange.coordinates(rearrange.true_positions(x), x.shape or (1,))
     return as_indices(ops.stack(coordinates), output_type)

@@ -14,8 +14,9 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import Integers, operator
 from shohin.graph import ops, resize, sampling
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import BOOL, FLOAT32
+from shohin.graph.shapes import normal_axis, require
 
 Mode = Literal["nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow"]
 Coordinates = Literal[

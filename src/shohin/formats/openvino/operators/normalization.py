@@ -9,7 +9,8 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import operator
 from shohin.graph import normalization, ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 
 
 @operator("BatchNormInference", 5, "dwwss")

@@ -7,8 +7,9 @@ from typing import Literal
 
 from shohin.formats.openvino.elements import element_type
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import is_integer
+from shohin.graph.shapes import require
 
 IndexType = Literal["i64", "i32"]
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from shohin.formats.openvino.registry import operator
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import BOOL, INT16, INT32, is_float
 from shohin.graph.einsum import einsum
 from shohin.graph.elementwise import Cast, Map
 from shohin.graph.movement import Reshape
+from shohin.graph.shapes import require
 
 
 def _swapped(x: Value) -> Value:

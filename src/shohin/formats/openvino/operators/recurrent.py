@@ -8,7 +8,8 @@ from typing import Literal
 
 from shohin.formats.openvino.registry import Floats, operator
 from shohin.graph import ops, recurrent
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 
 Activations = tuple[Literal["relu", "sigmoid", "tanh"], ...]
 Direction = Literal["forward", "reverse", "bidirectional"]

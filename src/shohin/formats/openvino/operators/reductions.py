@@ -14,8 +14,9 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import operator
 from shohin.graph import ops, rearrange
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, is_float
+from shohin.graph.shapes import normal_axis, require
 
 
 def _length(x: Value, axes: list[int], keep: bool) -> Value:

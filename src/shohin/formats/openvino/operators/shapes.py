@@ -19,8 +19,9 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import Integers, operator
 from shohin.graph import ops, rearrange
-from shohin.graph.core import Value, broadcast_shape, normal_axis, replaced, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import BOOL, INT64, is_float
+from shohin.graph.shapes import broadcast_shape, normal_axis, replaced, require
 
 BlockOrder = Literal["blocks_first", "depth_first"]
 LONGEST_RANGE = 2**28  # It is made as a constant, which then takes 2 GiB.

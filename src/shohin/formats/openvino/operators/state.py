@@ -11,8 +11,9 @@ from shohin.formats.openvino.elements import BY_SPELLING, element_type
 from shohin.formats.openvino.registry import Scope, operator
 from shohin.formats.source import lowering
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import BOOL
+from shohin.graph.shapes import require
 from shohin.specs import Array
 
 

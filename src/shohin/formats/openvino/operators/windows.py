@@ -16,8 +16,9 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import Integers, operator
 from shohin.graph import ops, resize
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import is_float
+from shohin.graph.shapes import normal_axis, require
 from shohin.graph.window import Slide, Window
 from shohin.specs import Array
 

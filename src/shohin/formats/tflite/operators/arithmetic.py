@@ -18,9 +18,10 @@ from shohin.formats.tflite.operators.activations import (
 )
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, quantization
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import BOOL, INT32, is_float
 from shohin.graph.quantization import Multiplier
+from shohin.graph.shapes import require
 
 ADDITION_HEADROOM = 20  # The bits of fraction that LiteRT adds 8-bit tensors with.
 

@@ -13,9 +13,10 @@ from shohin.formats.tflite.layer import Layer, raw
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.formats.tflite.state import resource_name
 from shohin.graph import ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.counting import counted_loop
 from shohin.graph.dtypes import BOOL, is_float
+from shohin.graph.shapes import require
 
 MOST_UNROLLED_TURNS = 64
 

@@ -9,8 +9,9 @@ from shohin.formats.tflite.layer import Layer, integer, ranked
 from shohin.formats.tflite.operators.custom import flexible_options
 from shohin.formats.tflite.registry import operator
 from shohin.graph import ops, rearrange
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, INT32, INT64
+from shohin.graph.shapes import require
 
 MOST_DETECTIONS = 2**20
 

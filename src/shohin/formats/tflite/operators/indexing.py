@@ -7,8 +7,9 @@ import numpy as np
 from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integer, integers, ranked, real
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, quantization, rearrange
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float, is_integer
+from shohin.graph.shapes import normal_axis, require
 
 SEGMENT_FOLDS = {"SUM": "add", "PROD": "multiply", "MAX": "maximum", "MIN": "minimum"}
 
@@ -150,18 +151,11 @@ def top_k(layer: Layer, x: Value, count: Value) -> list[Value]:
     return [values, _as_last_output(layer, positions)]
 
 
-def _true_positions(mask: Value) -> Value:
-    positions, count = ops.compact(mask)
-    return ops.slice_axis(positions, 0, 0, integer(count))
-
-
 @operator("WHERE")
 def true_coordinates(layer: Layer, condition: Value) -> Value:
     require(condition.rank, "a scalar has no coordinates")
-    flat = ops.expand_axis(_true_positions(ops.not_equal(condition, 0)), 1)
-    extents = np.maximum(condition.shape, 1).astype(np.int64)
-    strides = extents.prod() // extents.cumprod()
-    return ops.remainder(flat / ops.constant(strides), ops.constant(extents))
+    positions = rearrange.true_positions(condition)
+    return ops.stack(rearrange.coordinates(positions, condition.shape), 1)
 
 
 @operator("UNIQUE")
@@ -173,7 +167,7 @@ def unique(layer: Layer, x: Value) -> list[Value]:
     opens = ops.pad_constant(~repeats, [(min(x.size, 1), 0)], True)
     runs = ops.cumulative("add", ops.cast(opens, INT64), 0) - 1
     # The sort is stable, so a run of equal values opens with its first appearance.
-    firsts = ops.gather(order, _true_positions(opens), check=False)
+    firsts = ops.gather(order, rearrange.true_positions(opens), check=False)
     by_appearance = ops.argsort(firsts)
     places = ops.gather(ops.argsort(by_appearance), runs, check=False)
     distinct = ops.gather(x, ops.gather(firsts, by_appearance, check=False), check=False)
@@ -184,10 +178,7 @@ def unique(layer: Layer, x: Value) -> list[Value]:
 def reverse_sequence(
     layer: Layer, x: Value, lengths: Value, *, seq_dim: int = 0, batch_dim: int = 0
 ) -> Value:
-    steps = ops.along_axis(_counting(x.shape[normal_axis(seq_dim, x.rank)]), seq_dim, x.rank)
-    ends = ops.along_axis(_positions(lengths), batch_dim, x.rank)
-    sources = ops.broadcast(ops.where(steps < ends, ends - 1 - steps, steps), x.shape)
-    return ops.gather_elements(x, sources, seq_dim)
+    return rearrange.reverse_sequence(x, _positions(lengths), batch_dim, seq_dim)
 
 
 def _with_diagonal(diagonal: Value, elsewhere: Value) -> Value:

@@ -20,9 +20,10 @@ from shohin.formats.tflite.operators.activations import (
 from shohin.formats.tflite.operators.custom import flexible_options
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, quantization
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT32
 from shohin.graph.quantization import Multiplier
+from shohin.graph.shapes import require
 from shohin.graph.window import Slide, Window
 from shohin.specs import Array
 

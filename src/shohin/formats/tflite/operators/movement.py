@@ -11,8 +11,9 @@ from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integer, integers,
 from shohin.formats.tflite.operators.activations import activate_moved
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import ops, rearrange, resize
-from shohin.graph.core import Value, broadcast_shape, normal_axis, replaced, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT64, is_float
+from shohin.graph.shapes import broadcast_shape, normal_axis, replaced, require
 from shohin.specs import Array
 
 MIRRORS = {0: "reflect", 1: "symmetric"}

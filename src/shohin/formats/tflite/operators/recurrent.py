@@ -11,7 +11,8 @@ from shohin.formats.tflite.layer import Layer, ranked, raw, real
 from shohin.formats.tflite.operators.activations import activate_recurrent
 from shohin.formats.tflite.registry import operator
 from shohin.graph import normalization, ops, recurrent
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
+from shohin.graph.shapes import require
 
 # An LSTM direction has 17 weights: for the gates "ifco", 4 on the input and 4 on the output;
 # 3 peepholes; 4 biases; a projection and its bias. Four more may scale a layer normalisation.

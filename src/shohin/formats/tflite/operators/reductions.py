@@ -8,9 +8,10 @@ from shohin.formats.tflite.layer import Layer, integer, integers, ranked
 from shohin.formats.tflite.operators.activations import activate, finish
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.graph import normalization, ops, quantization
-from shohin.graph.core import Value, normal_axis, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import INT32
 from shohin.graph.quantization import Multiplier
+from shohin.graph.shapes import normal_axis, require
 
 FOLDS = {
     "REDUCE_ALL": "minimum",

@@ -7,8 +7,9 @@ import numpy as np
 from shohin.formats.tflite.layer import Layer, integers
 from shohin.formats.tflite.registry import operator
 from shohin.graph import fourier, ops
-from shohin.graph.core import Value, require
+from shohin.graph.core import Value
 from shohin.graph.dtypes import FLOAT32, UINT32
+from shohin.graph.shapes import require
 
 COMPLEX_OPERATORS = {
     *("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG"),
