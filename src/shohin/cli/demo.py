@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from shohin.cli import options, paths
-from shohin.cli.paths import check_outputs
 from shohin.cli.progress import Progress
 from shohin.cli.terminal import duration, say
 from shohin.sizes import format_size
@@ -28,7 +27,7 @@ def demo(output: Path | None, memory: str, threads: int | None) -> None:
     from shohin.training.trainer import Trainer
 
     if output is not None:
-        check_outputs([output], [])
+        paths.check_outputs([output], [])
         paths.check_export(output, "ONNX")
     say("A small network has learnt seven kinds of clothes, and has never seen a shoe.")
     say("The images are from Fashion-MNIST, by Zalando Research (MIT licence).\n")

@@ -19,7 +19,8 @@ from shohin.runtime.pool import Pool
 from shohin.runtime.program import Port, Program
 from shohin.specs import Array, dtype_named
 
-_Driver = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
+# Its four arguments are made beforehand: converting them would double the cost of a call.
+_Driver = ctypes.CFUNCTYPE(ctypes.c_int64)
 _STEPS_PER_CALL = 1 << 16  # Only long loops reach it. Python can then act on Ctrl-C.
 _workspaces: weakref.WeakSet[Workspace] = weakref.WeakSet()
 
@@ -92,6 +93,8 @@ class Executable:
             row[:] = step.kind, self._code.address + step.entry, address, step.amount
             address += 8 * len(step.arguments)
         self._table, self._end = self._steps.ctypes.data, len(program.steps) - 1
+        self._start: tuple[ctypes.c_int64, ...] = ()
+        self._pool: Pool | None = None  # That of `_start`. A fork brings another.
         workspace.reserve(program.arena_bytes)
         workspace.executables.add(self)
         self.bind()
@@ -106,28 +109,33 @@ class Executable:
 
         self.inputs, self.outputs = arrays(self.program.inputs), arrays(self.program.outputs)
 
-    def _drive(self, first: int, count: int) -> int:
-        """One native call, of at most `count` steps. Gives the next step."""
+    def _arguments_for(self, first: int, count: int) -> tuple[ctypes.c_int64, ...]:
+        """Those of one native call, of at most `count` steps, which gives the next step."""
         workspace = self._workspace
         if workspace.pool is None:
             workspace.pool = Pool(workspace.threads, self._code, self.program.worker)
-        reached: int = self._driver(self._table, workspace.pool.address, first, count)
+        return tuple(map(ctypes.c_int64, (self._table, workspace.pool.address, first, count)))
+
+    def _checked(self, reached: int) -> int:
         if reached < 0:
             step = self.program.steps[~reached]
             raise InputError(": ".join([*filter(None, step.origins), step.complaint]))
         return reached
 
     def run(self) -> None:
-        reached = self._drive(0, _STEPS_PER_CALL)
+        if not self._start or self._pool is not self._workspace.pool:
+            self._start = self._arguments_for(0, _STEPS_PER_CALL)
+            self._pool = self._workspace.pool
+        reached = self._driver(*self._start)
         while reached != self._end:
-            reached = self._drive(reached, _STEPS_PER_CALL)
+            reached = self._driver(*self._arguments_for(self._checked(reached), _STEPS_PER_CALL))
 
     def run_timed(self) -> list[float]:
         """Run a step at a time. Gives the seconds that each took, over all turns of its loops."""
         seconds, number = [0.0] * len(self.program.steps), 0
         while number != self._end:
             start = time.perf_counter()
-            following = self._drive(number, 1)
+            following = self._checked(self._driver(*self._arguments_for(number, 1)))
             seconds[number] += time.perf_counter() - start
             number = following
         return seconds
