@@ -130,6 +130,8 @@ def test_weights_that_no_gradient_reaches_are_named_and_do_not_decay(caplog):
     trainer.step(np.ones((8, 3)), np.zeros(8))
     assert [np.array_equal(before[name], trainer.weights()[name]) for name in "wv"] == [False, True]
     assert "takes the first, 'y'" in caplog.text and "no gradient reaches 'v'" in caplog.text
+    with pytest.raises(shohin.UnsupportedError, match="does not depend on any"):
+        shohin.Trainer(model, train=["v"]).step(np.ones((8, 3)), np.zeros(8))
 
 
 def test_given_shapes_count_before_the_first_batch():

@@ -48,12 +48,10 @@ def is_micro_batch_loop(operation: object) -> bool:
 
 def _gradients(loss: Value, weights: Sequence[Value]) -> list[Value]:
     """On failure, this names every operator that blocks training, and not just the last."""
-    nodes = ancestors([loss])
-    active, blocked = dependents(nodes, weights), []
-    if loss not in active:
-        raise UnsupportedError("the loss does not depend on any of the weights to be trained")
     with contextlib.suppress(UnsupportedError):
         return pull_back([loss], [ops.constant(1, loss.dtype)], weights)
+    nodes = ancestors([loss])
+    active, blocked = dependents(nodes, weights), []
     for node in nodes:
         if not active.isdisjoint(node.outputs) and node.inputs:
             incoming = [ops.zeros_like(each) if each in active else None for each in node.outputs]
@@ -79,9 +77,11 @@ def step_graph(
     types += [(output.shape, ops.widen(output).dtype)] if objective.has_labels else []
     types.append((output.shape[:1], FLOAT32))
     arguments = [ops.argument((parts, *shape), dtype) for shape, dtype in types]
+    flowing = reached(output)
+    if purpose != "evaluate" and flowing.isdisjoint(weights.values()):
+        raise UnsupportedError("the loss does not depend on any of the weights to be trained")
     if purpose == "step":  # As in PyTorch, a weight that has no gradient does not even decay.
-        flowing = reached(output)
-        weights = {name: value for name, value in weights.items() if value in flowing} or weights
+        weights = {name: value for name, value in weights.items() if value in flowing}
     sources = [] if purpose == "evaluate" else list(weights.values())
     key = derive_key(ops.constant(objective.seed % 2**32, UINT32), ops.variable(STEPS, (), INT64))
     statistics: dict[str, Value] = {}
