@@ -47,11 +47,15 @@ def any_shapes(source: Source, given: Sequence[Shape] | None) -> list[tuple[Shap
     if given is not None:
         pairs = zip(specs, given, strict=True)
         filled = tuple(_filled(spec.shape, shape) if spec.shape else shape for spec, shape in pairs)
-        return list(dict.fromkeys([filled, tuple(shape and (1, *shape[1:]) for shape in filled)]))
+        return list(dict.fromkeys([filled, _for_one_sample(filled)]))
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise InputError(f"input {unknown[0]!r} has no stated shape: pass shapes=, or some data")
     guesses = [tuple(_filled(each.shape or (), (1, *[n] * 64)) for each in specs) for n in _GUESSES]
     return list(dict.fromkeys(guesses))
+
+
+def _for_one_sample(shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+    return tuple(shape and (1, *shape[1:]) for shape in shapes)
 
 
 def _filled(stated: Sequence[int | str | None], free: Shape) -> Shape:
@@ -209,7 +213,7 @@ class Trainable:
         if all(spec.shape and spec.shape[0] == 1 for spec in self.source.inputs):
             return True
         try:
-            single = self._lowered([(1, *shape[1:]) for shape in shapes])
+            single = self._lowered(_for_one_sample(shapes))
         except ModelError:
             return False
         try:
@@ -219,7 +223,7 @@ class Trainable:
 
     def _one_at_a_time(self, shapes: Sequence[Shape]) -> Graph:
         """The graph for one sample, batched."""
-        single, size = self._lowered([(1, *shape[1:]) for shape in shapes]), shapes[0][0]
+        single, size = self._lowered(_for_one_sample(shapes)), shapes[0][0]
         inputs, output = single.inputs, ops.expand_axis(single.outputs[0], 0)
         if size > 1:
             inputs = tuple(ops.argument((size, *each.shape[1:]), each.dtype) for each in inputs)

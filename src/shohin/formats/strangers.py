@@ -25,13 +25,25 @@ _SIGNATURES = [
 ]
 
 
+def _opening(start: bytes) -> bytes:
+    return start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+
+
+def is_lfs_pointer(start: bytes) -> bool:
+    return _opening(start).startswith(b"version https://git-lfs")
+
+
+def is_web_page(start: bytes) -> bool:
+    return _opening(start).startswith((b"<!doctype html", b"<html"))
+
+
 def failed_download(start: bytes) -> str | None:
     """What a file that starts so is, if it only stands where the real one should be."""
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(start):
         return "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
-    if text.startswith((b"<!doctype html", b"<html")):
+    if is_web_page(start):
         return "an HTML page, probably an error page saved by a failed download"
+    text = _opening(start)
     if text.startswith(b'{"error"') or (text.startswith(b"<?xml") and b"<error><code>" in text):
         return "a server's error message, saved by a failed download"
     return None

@@ -126,15 +126,15 @@ class _Loop:
             return None
         turns, last = counted
         rows = dict(zip([*reads, *writes], turns.T, strict=True))
-        results = dict(
-            zip(self.following, self._scan(reads, writes, rows, len(turns)), strict=True)
-        )
+        results = self._scan(reads, writes, rows, len(turns))
         # As constants, the counters can decide shapes.
-        return list((results | dict(zip(counters, map(ops.constant, last), strict=True))).values())
+        results.update(zip(counters, map(ops.constant, last), strict=True))
+        return [results[argument] for argument in self.following]
 
     def _scan(
         self, reads: Sequence[Node], writes: Sequence[Node], rows: Mapping[Node, Array], length: int
-    ) -> list[Value]:
+    ) -> dict[Value, Value]:
+        """Each argument's last value."""
         filled = {node.inputs[0] for node in writes}
         changing = [
             each for each in self.following if each not in filled and not self._is_invariant(each)
@@ -153,7 +153,7 @@ class _Loop:
         for node, stacked in zip(writes, results[len(changing) :], strict=True):
             whole = node.inputs[0]
             last[whole] = _with_rows_written(node, self.first[whole], rows[node], stacked)
-        return [last[argument] for argument in self.following]
+        return last
 
 
 def _axis(node: Node) -> int:

@@ -18,6 +18,8 @@ from shohin.graph.window import Window
 from shohin.runtime import limits
 from shohin.specs import Array
 
+_TABLE_BYTES = 32  # What NumPy holds at once for each window that it counts.
+
 
 @dataclass(frozen=True)
 class Pool(Primitive):
@@ -103,7 +105,7 @@ def sum_pool(x: Value, window: Window) -> Value:
 
 def window_counts(window: Window, counted_pads: Sequence[tuple[int, int]] | None = None) -> Array:
     """How many cells of each window lie in the input or its `counted_pads`: [outputs..., 1]."""
-    limits.require(32 * math.prod(window.outputs), "the table of window sizes")
+    limits.require(_TABLE_BYTES * math.prod(window.outputs), "the table of window sizes")
     counts = []
     pads = counted_pads or [(0, 0)] * len(window.axes)
     for axis, (before, after) in zip(window.axes, pads, strict=True):

@@ -16,6 +16,7 @@ from shohin.runtime import limits
 from shohin.specs import Array
 
 Pads = Sequence[tuple[int, int]]
+_TABLE_BYTES = 40  # What NumPy holds at once for each position of a padded axis.
 
 
 def _padding_sources(mode: str, positions: Array, extent: int) -> Array:
@@ -49,7 +50,7 @@ def pad(x: Value, pads: Pads, mode: str = "constant", fill: Operand = 0) -> Valu
         if before > 0 or after > 0:
             require(extent > 0, f"cannot pad an empty axis by {mode}")
             require(max(before, after) < 2**31, f"cannot pad by {max(before, after)}")
-            limits.require(40 * (before + extent + after), "the table of positions")
+            limits.require(_TABLE_BYTES * (before + extent + after), "the table of positions")
             sources = _padding_sources(
                 mode, np.arange(-max(before, 0), extent + max(after, 0)), extent
             )

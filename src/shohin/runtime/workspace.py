@@ -134,10 +134,11 @@ class Executable:
         """Run a step at a time. Gives the seconds that each took, over all turns of its loops."""
         seconds, number = [0.0] * len(self.program.steps), 0
         while number != self._end:
+            arguments = self._arguments_for(number, 1)
             start = time.perf_counter()
-            following = self._checked(self._driver(*self._arguments_for(number, 1)))
+            following = self._driver(*arguments)
             seconds[number] += time.perf_counter() - start
-            number = following
+            number = self._checked(following)
         return seconds
 
     def step_times(self, runs: Sequence[Sequence[float]]) -> list[StepTime]:

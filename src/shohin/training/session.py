@@ -109,9 +109,9 @@ class Session:
         if others and self.options.labelled:
             _log.warning("the model has several outputs; the loss takes the first, %r", first.name)
         if names := self.learner.unreached:
-            listed = ", ".join(map(repr, names[:3])) + f" and {len(names) - 3} more" * (
-                len(names) > 3
-            )
+            listed = ", ".join(map(repr, names[:3]))
+            if len(names) > 3:
+                listed += f" and {len(names) - 3} more"
             _log.warning("no gradient reaches %s, which will not change", listed)
 
     def planned(self, pictures: bool = False) -> Learner:

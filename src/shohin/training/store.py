@@ -50,6 +50,7 @@ class Store:
                 tensor = self._tensors[name]
                 shape = tuple(tensor["shape"][axis] for axis in tensor["order"])
                 self.types[prefix + name] = shape, np.dtype(tensor["dtype"])
+        # A dict's keys, for their order and a quick `in`.
         self.moment_names = dict.fromkeys(list(self.types)[len(self.trained_names) :]).keys()
         self.types[STEPS] = (), np.dtype(np.int64)
 

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
-_BY_START = {
-    rb"\Z": "it is empty",
-    rb"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
-    rb"(?i)\s*<(!doctype html|html)": "it is a web page, perhaps from a download that failed",
-    rb"(?s).{4}ftyp(hei|hev|mif1)": "it is a HEIC photo; convert it to JPEG",
-}
+from shohin.formats.strangers import is_lfs_pointer, is_web_page
+
 _BY_SUFFIX = {
     (".xlsx", ".xls", ".ods", ".numbers"): 'it is a spreadsheet; save it as "CSV UTF-8"',
     (".parquet", ".feather", ".arrow", ".json", ".jsonl"): "save it as CSV",
@@ -24,7 +19,15 @@ def wrong_contents(path: Path) -> str | None:
     """What the file is, where its first bytes show that it is not what its name says."""
     with path.open("rb") as file:
         start = file.read(64)
-    return next((cause for pattern, cause in _BY_START.items() if re.match(pattern, start)), None)
+    if not start:
+        return "it is empty"
+    if is_lfs_pointer(start):
+        return "it is a Git LFS pointer; fetch the file with `git lfs pull`"
+    if is_web_page(start):
+        return "it is a web page, perhaps from a download that failed"
+    if start.startswith((b"ftyphei", b"ftyphev", b"ftypmif1"), 4):
+        return "it is a HEIC photo; convert it to JPEG"
+    return None
 
 
 def why_unreadable(path: Path, otherwise: str) -> str:

@@ -70,11 +70,10 @@ class Opener:
             return self._arrays("the data", data, None), None
         if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
             return ComputedRecords(data, [feed.spec for feed in self.feeds], self.labelled), None
+        hint = ", such as its .dataset" if hasattr(data, "dataset") else ""
         raise InputError(
             f"the data is a {type(data).__name__}; expected (x, y), a path, "
-            "or a data set with __len__ and __getitem__"
-            + ", such as its .dataset"
-            * hasattr(data, "dataset")
+            f"or a data set with __len__ and __getitem__{hint}"
         )
 
     def _arrays(self, name: str, inputs: Any, labels: Any) -> Records:
