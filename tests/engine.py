@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from shohin.codegen.target import host_target
+from shohin import ops
+from shohin.backend.codegen.target import host_target
+from shohin.backend.kernels.kernel import Machine
 from shohin.compiler.assembly import assemble, raw_bytes
 from shohin.compiler.pipeline import plan_graph
-from shohin.graph import ops
-from shohin.graph.graphs import Graph, interpret
-from shohin.kernels.contract import Machine
+from shohin.ir.graphs import Graph, interpret
 from shohin.runtime import cache, memory
 from shohin.runtime.workspace import Executable, Workspace
 from tests.support import assert_close

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shohin.codegen.function import Function
-from shohin.codegen.linker import link
-from shohin.codegen.llvm import compile_object
-from shohin.codegen.target import TARGETS, host_target
+from shohin.backend.codegen.function import Function
+from shohin.backend.codegen.linker import link
+from shohin.backend.codegen.llvm import compile_object
+from shohin.backend.codegen.target import TARGETS, host_target
 from tests.emulation import emulated_call
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 3)

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shohin.graph import ops
-from shohin.graph.gradient import pull_back
-from shohin.graph.graphs import Graph, interpret
-from shohin.graph.random import CALL_COUNTER
-from shohin.graph.staging import ValueNeeded, answering
+from shohin import ops
+from shohin.ir.gradient import pull_back
+from shohin.ir.graphs import Graph, interpret
+from shohin.ir.staging import ValueNeeded, answering
+from shohin.ops.random import CALL_COUNTER
 
 
 def shared_path(*parts):

@@ -6,19 +6,19 @@ from pathlib import Path
 import shohin
 
 ROOMS = [
-    {"__init__", "cli", "demo", "flower", "onnx_backend", "ort"},
-    {"deploy"},
+    {"__init__", "cli", "demo", "flower", "litert", "onnx_backend", "ort"},
+    {"deploy", "quantizing"},
     {"training"},
-    {"model"},
+    {"language"},
+    {"model", "data"},
     {"compiler"},
-    {"formats", "plan"},
-    {"autodiff"},
-    {"rewrites"},
-    {"kernels"},
-    {"codegen", "graph"},
+    {"formats", "backend"},
+    {"transforms"},
+    {"ops"},
+    {"ir"},
     {"runtime", "checking"},
     {"sizes"},
-    {"errors", "replacing", "specs"},
+    {"errors", "replacing", "specs", "text"},
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}
 
@@ -50,4 +50,6 @@ def test_formats_do_not_import_each_other():
 
 
 def test_only_codegen_imports_llvm():
-    assert {importer[0] for importer, name in imports() if name[0] == "llvmlite"} == {"codegen"}
+    assert {each[:2] for each, name in imports() if name[0] == "llvmlite"} == {
+        ("backend", "codegen")
+    }

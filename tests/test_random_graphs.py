@@ -5,8 +5,8 @@
 
 import pytest
 
-from shohin.graph.core import Primitive
-from shohin.graph.graphs import Graph
+from shohin.ir.core import Primitive
+from shohin.ir.graphs import Graph
 from tests.random_graphs.builder import random_case
 from tests.random_graphs.judge import complaint, expectations
 from tests.random_graphs.running import problem, settings

@@ -9,10 +9,10 @@ import gc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from shohin.data.images import release_memory
 from shohin.errors import InputError
 from shohin.runtime.abi import WEIGHTS
 from shohin.runtime.memory import libc
-from shohin.training.data.images import release_memory
 from shohin.training.trainer import session_of
 
 try:

@@ -5,11 +5,11 @@ import subprocess
 import numpy as np
 from click.testing import CliRunner
 
+from shohin.backend.kernels.kernel import Machine
 from shohin.cli import main
 from shohin.deploy.files import write_export
 from shohin.deploy.inference import Builder
 from shohin.deploy.layout import Deployment, Entry, Layout
-from shohin.kernels.contract import Machine
 from shohin.specs import TensorSpec
 from tests.emulation import toolchain
 

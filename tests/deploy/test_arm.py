@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from shohin.codegen.cpus import named_target
-from shohin.graph import ops
-from shohin.graph.gradient import pull_back
-from shohin.graph.graphs import Graph, interpret
+from shohin import ops
+from shohin.backend.codegen.cpus import named_target
+from shohin.ir.gradient import pull_back
+from shohin.ir.graphs import Graph, interpret
 from tests.deploy.exports import Program, export_graph
 from tests.engine import graph_of
 from tests.random_graphs.builder import Case, random_case

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shohin.codegen.cpus import CPUS, named_target
-from shohin.graph import ops
-from shohin.graph.core import origin
-from shohin.graph.graphs import Graph
-from shohin.graph.random import call_key, uniform
+from shohin import ops
+from shohin.backend.codegen.cpus import CPUS, named_target
+from shohin.ir.core import origin
+from shohin.ir.graphs import Graph
+from shohin.ops.random import call_key, uniform
 from tests.deploy.exports import Program, export_graph
 from tests.emulation import toolchain
 

@@ -7,7 +7,7 @@ import multiprocessing
 import sys
 import traceback
 
-from shohin.graph.control import If, Scan, While
+from shohin.ir.control import If, Scan, While
 from tests.random_graphs.builder import random_case
 from tests.random_graphs.judge import shrink
 from tests.random_graphs.running import problem, settings

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from shohin import ops
 from shohin.errors import UnsupportedError
-from shohin.graph import ops
-from shohin.graph.core import apply
-from shohin.graph.dtypes import BOOL, FLOAT32, INT64, is_float, is_narrow
-from shohin.graph.elementwise import FUNCTIONS
-from shohin.graph.gradient import pull_back
-from shohin.graph.graphs import Graph
-from shohin.graph.movement import Barrier
-from shohin.graph.shapes import ShapeError
+from shohin.ir.core import apply
+from shohin.ir.dtypes import BOOL, FLOAT32, INT64, is_float, is_narrow
+from shohin.ir.elementwise import FUNCTIONS
+from shohin.ir.gradient import pull_back
+from shohin.ir.graphs import Graph
+from shohin.ir.movement import Barrier
+from shohin.ir.shapes import ShapeError
 
 # Around the widths of vectors and register tiles.
 EXTENTS = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 24, 31, 33, 64, 67, 130]

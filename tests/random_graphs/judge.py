@@ -8,15 +8,16 @@ from unittest import mock
 
 import numpy as np
 
-from shohin.graph import graphs, ops
-from shohin.graph.composites import Composite
-from shohin.graph.contraction import Conv, ConvFilterGradient, ConvTranspose, Matmul
-from shohin.graph.core import Leaf
-from shohin.graph.dtypes import is_float
-from shohin.graph.elementwise import Map
-from shohin.graph.graphs import Graph, interpret, replay
-from shohin.graph.pooling import Pool, PoolGradient
-from shohin.graph.reduction import Reduce
+from shohin import ops
+from shohin.ir import graphs
+from shohin.ir.composites import Composite
+from shohin.ir.contraction import Conv, ConvFilterGradient, ConvTranspose, Matmul
+from shohin.ir.core import Leaf
+from shohin.ir.dtypes import is_float
+from shohin.ir.elementwise import Map
+from shohin.ir.graphs import Graph, interpret, replay
+from shohin.ir.pooling import Pool, PoolGradient
+from shohin.ir.reduction import Reduce
 from tests.random_graphs.builder import Case
 
 ROUNDED = {"add", "subtract", "multiply", "divide", "power", "sqrt", "exp", "expm1", "log", "log1p"}

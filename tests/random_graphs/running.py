@@ -5,8 +5,8 @@ from unittest import mock
 
 import numpy as np
 
+from shohin.backend.kernels.kernel import Machine
 from shohin.compiler.assembly import raw_bytes
-from shohin.kernels.contract import Machine
 from tests.engine import build
 from tests.native import NATIVE_TARGETS
 from tests.random_graphs.judge import complaint, expectations

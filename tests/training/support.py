@@ -5,11 +5,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
+from shohin.data.examples import BatchBuffers, Examples
+from shohin.data.inputs import Feed
+from shohin.data.labels import Target, find_class_names
+from shohin.data.opening import Opener
 from shohin.specs import TensorSpec
-from shohin.training.data.examples import BatchBuffers, Examples
-from shohin.training.data.inputs import Feed
-from shohin.training.data.labels import Target, find_class_names
-from shohin.training.data.opening import Opener
 
 COLOURS = {"blue": (30, 40, 220), "green": (40, 200, 50), "red": (210, 30, 30)}
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from shohin.data.disk import sorted_on_disk
+from shohin.data.examples import BatchBuffers
+from shohin.data.opening import Opener
+from shohin.data.order import Shuffle
 from shohin.errors import InputError
 from shohin.specs import Quantization
-from shohin.training.data.disk import sorted_on_disk
-from shohin.training.data.examples import BatchBuffers
-from shohin.training.data.opening import Opener
-from shohin.training.data.order import Shuffle
 from tests.training.support import blobs, everything, examples, feed
 
 X, Y = blobs(12)
@@ -255,7 +255,7 @@ def test_the_digest_follows_the_contents():
 
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
 def test_batches_share_one_buffer_and_a_split_shares_no_sample(monkeypatch, kept_bytes):
-    monkeypatch.setattr("shohin.training.data.converted._LARGEST", kept_bytes)
+    monkeypatch.setattr("shohin.data.converted._LARGEST", kept_bytes)
     training, held = examples((X, Y)).split(0.25, seed=0)
     buffers, seen, addresses = BatchBuffers(), [], set()
     for part in (training, held):

@@ -5,13 +5,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
+from shohin.data import images
+from shohin.data.batches import convert_batch
+from shohin.data.inputs import parse_normalize
+from shohin.data.opening import Opener
 from shohin.errors import InputError, MemoryBudgetError
 from shohin.runtime.memory import resident
 from shohin.specs import Quantization
-from shohin.training.data import images
-from shohin.training.data.batches import convert_batch
-from shohin.training.data.inputs import parse_normalize
-from shohin.training.data.opening import Opener
 from tests.training.support import everything, examples, feed, write_photos
 
 ROWS, COLUMNS = np.mgrid[:24, :32]

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from shohin.data.columns import FeatureOrder
+from shohin.data.opening import Opener
 from shohin.errors import InputError
-from shohin.training.data.columns import FeatureOrder
-from shohin.training.data.opening import Opener
 from tests.training.support import everything, examples, feed, write_photos
 
 HEADER = "length,width,label\n"

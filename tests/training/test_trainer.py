@@ -9,9 +9,9 @@ import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
+from shohin.data.inputs import Preprocessing
+from shohin.data.order import Shuffle
 from shohin.errors import InputError, ModelError, UnsupportedError
-from shohin.training.data.inputs import Preprocessing
-from shohin.training.data.order import Shuffle
 from shohin.training.metadata import Usage
 from shohin.training.optimizers import SGD, Adam
 from shohin.training.trainer import Trainer
@@ -226,11 +226,11 @@ READ_EVERYTHING = """
 import sys
 import numpy as np
 from shohin.specs import TensorSpec
-from shohin.training.data.examples import BatchBuffers, Examples
-from shohin.training.data.inputs import Feed
-from shohin.training.data.labels import Target
-from shohin.training.data.opening import Opener
-from shohin.training.data.order import Shuffle
+from shohin.data.examples import BatchBuffers, Examples
+from shohin.data.inputs import Feed
+from shohin.data.labels import Target
+from shohin.data.opening import Opener
+from shohin.data.order import Shuffle
 from shohin.runtime.memory import peak_resident
 
 feeds = [Feed(TensorSpec("input", (1, int(sys.argv[2])), np.dtype("f4")), None, None)]

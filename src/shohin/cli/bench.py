@@ -89,7 +89,7 @@ def bench(
 
 
 def _random_inputs(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, Array]:
-    from shohin.training.data.inputs import given_shapes
+    from shohin.data.inputs import given_shapes
 
     given, random = given_shapes(specs, shapes), np.random.default_rng(0)
     inputs: dict[str, Array] = {}

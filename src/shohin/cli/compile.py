@@ -28,7 +28,7 @@ _STEP_OPTIONS |= {"optimizer", "lr", "momentum", "weight_decay", "clip_norm"}
 
 
 def _constant(text: str) -> tuple[str, Any]:
-    from shohin.training.data.arrayfiles import open_array
+    from shohin.data.arrayfiles import open_array
 
     name, _, value = text.rpartition("=")
     if name and value.endswith(".npy"):
@@ -99,7 +99,8 @@ def compile_model(
 
     The options after --train describe the training step, as they do for fit.
     """
-    from shohin.codegen.cpus import named_target
+    from shohin.backend.codegen.cpus import named_target
+    from shohin.backend.kernels.kernel import Machine
     from shohin.compiler.identity import ModelHandle
     from shohin.deploy.files import check_name, write_export
     from shohin.deploy.inference import deploy_inference
@@ -107,7 +108,6 @@ def compile_model(
     from shohin.deploy.training import deploy_training
     from shohin.formats.detect import read_model
     from shohin.formats.files import ModelFile
-    from shohin.kernels.contract import Machine
     from shohin.runtime.pool import thread_count
 
     origin = click.get_current_context().get_parameter_source

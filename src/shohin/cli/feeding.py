@@ -9,16 +9,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from shohin.data.arrayfiles import DiskArray, array_file_kind, open_archive, open_array
+from shohin.data.folders import files_below
+from shohin.data.foreign import why_unreadable
+from shohin.data.images import is_image_name
+from shohin.data.inputs import Feed, extents_of, fits, given_shapes, parse_normalize
+from shohin.data.naming import is_for_training
+from shohin.data.opening import TABLE_SUFFIXES, Opener
+from shohin.data.records import spec_named
 from shohin.errors import InputError
 from shohin.specs import Array, Shape, TensorSpec
-from shohin.training.data.arrayfiles import DiskArray, array_file_kind, open_archive, open_array
-from shohin.training.data.folders import files_below
-from shohin.training.data.foreign import why_unreadable
-from shohin.training.data.images import is_image_name
-from shohin.training.data.inputs import Feed, extents_of, fits, given_shapes, parse_normalize
-from shohin.training.data.naming import is_for_training
-from shohin.training.data.opening import TABLE_SUFFIXES, Opener
-from shohin.training.data.records import spec_named
 from shohin.training.metadata import Usage
 
 _Given: TypeAlias = dict[str, Array | Path]  # By input name: an array, or the path of an image.

@@ -9,15 +9,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from shohin.codegen import linker, llvm, scheduler
-from shohin.codegen.target import Target
+from shohin.backend.codegen import linker, llvm, scheduler
+from shohin.backend.codegen.target import Target
+from shohin.backend.kernels import layout
+from shohin.backend.kernels.kernel import Kernel
+from shohin.backend.kernels.map import MapKernel
+from shohin.backend.plan.steps import Jump, Label, Run
+from shohin.backend.plan.views import Buffer
 from shohin.compiler.pipeline import Planned
-from shohin.graph.core import Value
-from shohin.kernels import layout
-from shohin.kernels.contract import Kernel
-from shohin.kernels.map import MapKernel
-from shohin.plan.steps import Jump, Label, Run
-from shohin.plan.views import Buffer
+from shohin.ir.core import Value
 from shohin.runtime import abi, program
 from shohin.runtime.program import Port, Program, Region, Step
 from shohin.specs import Array

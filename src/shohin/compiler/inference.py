@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from shohin import ops
 from shohin.compiler.requests import Infer
 from shohin.errors import InputError
 from shohin.formats.source import Source
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.graphs import Graph
-from shohin.graph.shapes import ShapeError
-from shohin.graph.staging import ValueNeeded, answering
-from shohin.rewrites.batching import in_parts, is_same_for_fewer, keeps_samples_apart
+from shohin.ir.core import Value
+from shohin.ir.graphs import Graph
+from shohin.ir.shapes import ShapeError
+from shohin.ir.staging import ValueNeeded, answering
 from shohin.specs import Shape, dtype_named
+from shohin.transforms.batching import in_parts, is_same_for_fewer, keeps_samples_apart
 
 _LARGEST_TENSOR = 16 << 20  # Bytes: about half of a large last-level cache.
 

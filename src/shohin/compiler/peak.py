@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from shohin.codegen.function import Function
-from shohin.codegen.linker import link
-from shohin.codegen.llvm import compile_object
-from shohin.codegen.target import host_target
+from shohin.backend.codegen.function import Function
+from shohin.backend.codegen.linker import link
+from shohin.backend.codegen.llvm import compile_object
+from shohin.backend.codegen.target import host_target
 from shohin.runtime import memory
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 3)

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from shohin.graph.graphs import Graph
-from shohin.kernels.contract import Machine
-from shohin.plan import arena, checker
-from shohin.plan.scheduling import schedule
-from shohin.plan.selection import Selection
-from shohin.plan.steps import Schedule
-from shohin.rewrites.bytes import contract_bytes
-from shohin.rewrites.lowering import decompose, expand_narrow_casts, expand_scans
-from shohin.rewrites.passes import rewrite
-from shohin.rewrites.simplify import simplify
+from shohin.backend.kernels.kernel import Machine
+from shohin.backend.plan import arena, checker
+from shohin.backend.plan.scheduling import schedule
+from shohin.backend.plan.selection import Selection
+from shohin.backend.plan.steps import Schedule
+from shohin.ir.graphs import Graph
+from shohin.transforms.bytes import contract_bytes
+from shohin.transforms.lowering import decompose, expand_narrow_casts, expand_scans
+from shohin.transforms.passes import rewrite
+from shohin.transforms.simplify import simplify
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shohin.codegen.target import host_target
+from shohin.backend.codegen.target import host_target
+from shohin.backend.kernels.kernel import Machine
 from shohin.compiler.assembly import SaveWeights, assemble, raw_bytes
 from shohin.compiler.description import spec_facts
 from shohin.compiler.identity import file_identity
@@ -23,7 +24,6 @@ from shohin.errors import UnsupportedError
 from shohin.formats.detect import read_model
 from shohin.formats.files import ModelFile
 from shohin.formats.source import Source
-from shohin.kernels.contract import Machine
 from shohin.runtime import cache
 from shohin.runtime.limits import out_of_memory
 from shohin.runtime.memory import Pages

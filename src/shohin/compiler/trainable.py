@@ -10,24 +10,24 @@ from functools import cached_property
 
 import numpy as np
 
-from shohin.autodiff import layers, lora
+from shohin import ops
 from shohin.checking import fits_shape
 from shohin.compiler.inference import arguments
 from shohin.compiler.requests import Prepare
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.source import Source
-from shohin.graph import ops
-from shohin.graph.composites import BatchNorm
-from shohin.graph.core import Value
-from shohin.graph.dtypes import compute_type, is_float
-from shohin.graph.graphs import Graph
-from shohin.graph.movement import Transpose, inverse_order
-from shohin.graph.shapes import ShapeError
-from shohin.graph.staging import ValueNeeded
-from shohin.rewrites.batching import batched, is_same_for_fewer, keeps_samples_apart
-from shohin.rewrites.simplify import simplify
+from shohin.ir.composites import BatchNorm
+from shohin.ir.core import Value
+from shohin.ir.dtypes import compute_type, is_float
+from shohin.ir.graphs import Graph
+from shohin.ir.movement import Transpose, inverse_order
+from shohin.ir.shapes import ShapeError
+from shohin.ir.staging import ValueNeeded
 from shohin.runtime.abi import WEIGHTS
 from shohin.specs import Array, Shape
+from shohin.transforms.autodiff import layers, lora
+from shohin.transforms.batching import batched, is_same_for_fewer, keeps_samples_apart
+from shohin.transforms.simplify import simplify
 
 _GUESSES = (64, 224, 1)  # For free dimensions, which the layers and their layouts don't depend on.
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from shohin.autodiff import losses, optimizers
-from shohin.autodiff.prefix import split_frozen_prefix
-from shohin.autodiff.step import Objective, is_micro_batch_loop, step_graph
-from shohin.codegen.target import Target
+from shohin import ops
+from shohin.backend.codegen.target import Target
+from shohin.backend.kernels.kernel import Machine
+from shohin.backend.plan.costs import estimate
 from shohin.compiler import trainable
 from shohin.compiler.assembly import SaveWeights, assemble
 from shohin.compiler.inference import arguments
@@ -23,19 +23,19 @@ from shohin.errors import ShohinError
 from shohin.formats.files import map_file
 from shohin.formats.source import Source
 from shohin.formats.writing import write_model
-from shohin.graph import ops
-from shohin.graph.contraction import Conv, Matmul
-from shohin.graph.control import Scan
-from shohin.graph.core import Primitive, Value
-from shohin.graph.gradient import reached
-from shohin.graph.graphs import Graph
-from shohin.kernels.contract import Machine
-from shohin.plan.costs import estimate
-from shohin.rewrites.batching import in_parts
-from shohin.rewrites.lowering import scan_as_while
-from shohin.rewrites.passes import rewrite
+from shohin.ir.contraction import Conv, Matmul
+from shohin.ir.control import Scan
+from shohin.ir.core import Primitive, Value
+from shohin.ir.gradient import reached
+from shohin.ir.graphs import Graph
 from shohin.runtime.program import Program
 from shohin.specs import Shape, TrainingSettings
+from shohin.transforms.autodiff import losses, optimizers
+from shohin.transforms.autodiff.prefix import split_frozen_prefix
+from shohin.transforms.autodiff.step import Objective, is_micro_batch_loop, step_graph
+from shohin.transforms.batching import in_parts
+from shohin.transforms.lowering import scan_as_while
+from shohin.transforms.passes import rewrite
 
 Facts = dict[str, Any]
 

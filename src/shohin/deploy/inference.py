@@ -6,18 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shohin import checking
+from shohin import checking, ops
+from shohin.backend.kernels.kernel import Machine
 from shohin.compiler.assembly import assemble, raw_bytes
 from shohin.compiler.inference import forward_graph
 from shohin.compiler.pipeline import plan_graph
 from shohin.deploy.layout import Deployment, Entry
 from shohin.errors import InputError, UnsupportedError
 from shohin.formats.source import Source
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.graphs import Graph
-from shohin.graph.staging import ValueNeeded
-from shohin.kernels.contract import Machine
+from shohin.ir.core import Value
+from shohin.ir.graphs import Graph
+from shohin.ir.staging import ValueNeeded
 from shohin.runtime.cache import digest
 from shohin.runtime.program import Program
 from shohin.specs import Array, Shape, TensorSpec

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from shohin.codegen.target import Target
+from shohin.backend.codegen.target import Target
+from shohin.backend.kernels.kernel import round_up
 from shohin.compiler.assembly import raw_bytes
 from shohin.deploy import stored
-from shohin.kernels.contract import round_up
 from shohin.runtime import abi
 from shohin.runtime.program import Program
 from shohin.specs import Array, TensorSpec

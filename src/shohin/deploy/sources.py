@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
-from shohin.codegen.cpus import support_test
+from shohin.backend.codegen.cpus import support_test
 from shohin.deploy import symbols
 from shohin.deploy.layout import Layout
 from shohin.runtime.program import Port

@@ -11,9 +11,9 @@ import struct
 
 import numpy as np
 
-from shohin.codegen.function import Function
-from shohin.codegen.llvm import compile_object
-from shohin.codegen.vector import INDEX, Index, Pointer, Vector
+from shohin.backend.codegen.function import Function
+from shohin.backend.codegen.llvm import compile_object
+from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
 from shohin.deploy import stored
 from shohin.deploy.layout import IN_ARENA, IN_CODE, IN_WEIGHTS, NUMBER, PAGE, Layout
 from shohin.runtime import abi

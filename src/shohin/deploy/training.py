@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shohin.backend.kernels.kernel import Machine
 from shohin.compiler.inference import arguments
 from shohin.compiler.requests import Choices, Examine, Prepare, Train
 from shohin.compiler.trainable import any_shapes
@@ -15,7 +16,6 @@ from shohin.deploy.inference import Builder, exported_graph, fixed_shape
 from shohin.deploy.layout import Deployment, Entry, Layout, TrainingEntry
 from shohin.errors import InputError, MemoryBudgetError
 from shohin.formats.source import Source
-from shohin.kernels.contract import Machine
 from shohin.runtime.abi import WEIGHTS
 from shohin.sizes import MEBIBYTE, format_size
 from shohin.specs import Shape, TensorSpec, dtype_named

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shohin.errors import InputError, ModelError, UnsupportedError
-from shohin.graph.core import TensorType, Value, origin
+from shohin.ir.core import TensorType, Value, origin
 from shohin.runtime.limits import out_of_memory
 from shohin.specs import Array, TensorSpec, TrainingSettings
 

@@ -10,12 +10,12 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import IO, Any
 
+from shohin.data.disk import scratch_file
+from shohin.data.examples import Batch, Examples
+from shohin.data.order import Shuffle
 from shohin.errors import CheckpointError, InputError
 from shohin.training import tensorfile
 from shohin.training.checkpoints import StateFolder
-from shohin.training.data.disk import scratch_file
-from shohin.training.data.examples import Batch, Examples
-from shohin.training.data.order import Shuffle
 from shohin.training.interrupts import HeldSignals
 from shohin.training.learner import Learner
 from shohin.training.results import Epoch, History

@@ -6,9 +6,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from shohin.data.columns import FeatureOrder
+from shohin.data.inputs import Preprocessing, parse_normalize
 from shohin.errors import InputError, ModelError, UnsupportedError
-from shohin.training.data.columns import FeatureOrder
-from shohin.training.data.inputs import Preprocessing, parse_normalize
 
 KEY = "shohin"
 _VERSION = 1

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from shohin.compiler.requests import Task
+from shohin.data.inputs import Preprocessing
 from shohin.errors import InputError
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
-from shohin.training.data.inputs import Preprocessing
 from shohin.training.schedules import Piecewise, Schedule
 
 

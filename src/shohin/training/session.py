@@ -20,19 +20,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shohin.compiler.client import Compiler
+from shohin.data import images
+from shohin.data.batches import batch_shapes, convert_batch
+from shohin.data.columns import FeatureOrder
+from shohin.data.disk import scratch_file
+from shohin.data.examples import BatchBuffers, Examples, loading_bytes
+from shohin.data.inputs import Extents, Feed, extents_of
+from shohin.data.labels import Target, find_class_names, knows_all
+from shohin.data.opening import Opener
+from shohin.data.order import Shuffle
+from shohin.data.records import Records
 from shohin.errors import InputError
 from shohin.specs import Array, Shape
 from shohin.training import tensorfile
-from shohin.training.data import images
-from shohin.training.data.batches import batch_shapes, convert_batch
-from shohin.training.data.columns import FeatureOrder
-from shohin.training.data.disk import scratch_file
-from shohin.training.data.examples import BatchBuffers, Examples, loading_bytes
-from shohin.training.data.inputs import Extents, Feed, extents_of
-from shohin.training.data.labels import Target, find_class_names, knows_all
-from shohin.training.data.opening import Opener
-from shohin.training.data.order import Shuffle
-from shohin.training.data.records import Records
 from shohin.training.learner import Learner
 from shohin.training.metadata import Usage
 from shohin.training.options import Options

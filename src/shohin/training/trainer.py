@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shohin.compiler.client import open_compiler
+from shohin.data.inputs import Normalize, given_shapes, parse_normalize
 from shohin.errors import InputError, UnsupportedError
 from shohin.sizes import parse_size
 from shohin.specs import Array, TrainingSettings
 from shohin.training import fitting
-from shohin.training.data.inputs import Normalize, given_shapes, parse_normalize
 from shohin.training.optimizers import SGD, Adam, default_optimizer, optimizer_settings
 from shohin.training.options import (
     Options,

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import shohin
+from shohin import ops
 from shohin.formats.detect import read_model
 from shohin.formats.files import ModelFile
-from shohin.graph import ops
 from tests.formats.nntrainer.support import ini, normal, only, read, saved
 from tests.support import assert_close, source_meaning
 

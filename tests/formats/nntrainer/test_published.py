@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import shohin
-from shohin.graph import ops
-from shohin.graph.gradient import pull_back
-from shohin.graph.graphs import Graph
+from shohin import ops
+from shohin.ir.gradient import pull_back
+from shohin.ir.graphs import Graph
 from tests.engine import execute
 from tests.formats.nntrainer.support import only, read, saved
 from tests.support import assert_close, shared_path

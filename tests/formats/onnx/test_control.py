@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import shohin
-from shohin.graph import ops
-from shohin.graph.control import If, Scan, While
-from shohin.graph.graphs import ancestors
-from shohin.graph.staging import answering
+from shohin import ops
+from shohin.ir.control import If, Scan, While
+from shohin.ir.graphs import ancestors
+from shohin.ir.staging import answering
 from tests.formats.onnx.building import assert_agrees, floats, parse, serialised, source_of
 from tests.support import assert_close, check_gradients, source_meaning
 

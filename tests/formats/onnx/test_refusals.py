@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
+from shohin import ops
 from shohin.errors import MemoryBudgetError, ModelError, ShohinError, UnsupportedError
-from shohin.graph import ops
-from shohin.graph.staging import ValueNeeded
+from shohin.ir.staging import ValueNeeded
 from tests.formats.onnx import test_control, test_operators
 from tests.formats.onnx.building import floats, parse, single, source_of, written
 from tests.formats.onnx.test_files import network

@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import ShohinError
 from shohin.formats import openvino
 from shohin.formats.files import ModelFile
-from shohin.graph import ops
-from shohin.graph.staging import ValueNeeded
+from shohin.ir.staging import ValueNeeded
 
 REPLACEMENTS = ["", "0", "1", "-1", "2", "7", "1,1", "0,0", "3,1,2", "9" * 12, "9" * 30, "nan", "?"]
 REPLACEMENTS += ["-inf", "1e30", "boolean", "u8", "i32", "f16", "u4", "true", "Const", "Result"]

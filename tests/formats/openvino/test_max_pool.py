@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from shohin import ops
 from shohin.errors import ModelError
-from shohin.graph import ops
 from tests.formats.openvino.support import assert_all_close, in_openvino, in_shohin, one_layer, read
 from tests.support import check_gradients
 

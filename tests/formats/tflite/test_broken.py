@@ -6,9 +6,9 @@ import os
 import numpy as np
 import pytest
 
+from shohin import ops
 from shohin.errors import ModelError, ShohinError, UnsupportedError
-from shohin.graph import ops
-from shohin.graph.staging import ValueNeeded
+from shohin.ir.staging import ValueNeeded
 from tests.formats.tflite import test_control, test_packages, test_quantized, test_storage
 from tests.formats.tflite.building import (
     Subgraph,

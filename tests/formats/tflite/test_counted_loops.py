@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import shohin
+from shohin import ops
 from shohin.errors import ModelError
-from shohin.graph import ops
-from shohin.graph.control import Scan
-from shohin.graph.graphs import ancestors
+from shohin.ir.control import Scan
+from shohin.ir.graphs import ancestors
 from tests.formats.tflite.building import (
     LiteRT,
     Subgraph,
@@ -122,6 +122,6 @@ def test_a_loop_whose_counter_stands_still_is_refused():
 
 
 def test_a_long_loop_of_constants_is_compiled(monkeypatch):
-    monkeypatch.setattr("shohin.graph.counting.MOST_COUNTED_TURNS", 100)
+    monkeypatch.setattr("shohin.ops.counting.MOST_COUNTED_TURNS", 100)
     (count,) = shohin.load(counting_to(3_000_000, 1)).run([]).values()
     assert count == 3_000_000

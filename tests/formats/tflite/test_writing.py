@@ -6,10 +6,10 @@ import zipfile
 import numpy as np
 import pytest
 
+from shohin import ops
 from shohin.errors import InputError, UnsupportedError
-from shohin.graph import ops
-from shohin.graph.contraction import Conv, Matmul
-from shohin.graph.graphs import ancestors
+from shohin.ir.contraction import Conv, Matmul
+from shohin.ir.graphs import ancestors
 from tests.formats.tflite.building import (
     LiteRT,
     Subgraph,

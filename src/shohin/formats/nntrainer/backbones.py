@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.files import ModelFile, map_file
 from shohin.formats.nntrainer import recognises
 from shohin.formats.nntrainer.document import RESERVED, Section, parse
 from shohin.formats.nntrainer.registry import Layer, dimensions
 from shohin.formats.source import Source, lowering
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32
-from shohin.graph.graphs import Graph
-from shohin.graph.shapes import require
-from shohin.rewrites.batching import batched
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32
+from shohin.ir.graphs import Graph
+from shohin.ir.shapes import require
 from shohin.specs import Shape
+from shohin.transforms.batching import batched
 
 MAXIMUM_NESTING = 32
 MAXIMUM_SECTIONS = 100_000  # With those of every INI backbone.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from shohin import ops
 from shohin.formats.nntrainer import layers
 from shohin.formats.nntrainer.backbones import Opaque
 from shohin.formats.nntrainer.document import RESERVED, Section
@@ -17,10 +18,9 @@ from shohin.formats.nntrainer.registry import (
 )
 from shohin.formats.nntrainer.weights import Weight
 from shohin.formats.source import lowering
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32
+from shohin.ir.shapes import require
 from shohin.specs import Shape
 
 LARGEST_TENSOR = 2**31  # Elements in one weight, or in one sample's tensor.

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeVar
 
+from shohin import ops
 from shohin.formats.nntrainer.document import Section
 from shohin.formats.nntrainer.weights import INITIALIZERS, Weight
-from shohin.graph import ops
-from shohin.graph.core import Value
+from shohin.ir.core import Value
 from shohin.specs import Shape
 
 COMMON_KEYS = (

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shohin import ops
 from shohin.errors import InputError
 from shohin.formats.files import ModelFile, map_file
 from shohin.formats.nntrainer import writing
@@ -18,9 +19,8 @@ from shohin.formats.nntrainer.network import Network
 from shohin.formats.nntrainer.settings import refused, training_settings
 from shohin.formats.nntrainer.weights import Weight, contents, read_weights
 from shohin.formats.source import Lowered, Opener, Source, lowering
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32
 from shohin.specs import Array, Shape, TensorSpec, TrainingSettings
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from shohin.errors import ModelError
 from shohin.formats.files import ModelFile
 from shohin.formats.source import LazyArrays
-from shohin.graph.core import TensorType
+from shohin.ir.core import TensorType
 from shohin.runtime import limits
 from shohin.specs import Array, Shape
 

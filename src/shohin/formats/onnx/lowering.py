@@ -12,9 +12,9 @@ import numpy as np
 from shohin.errors import ModelError
 from shohin.formats.onnx.syntax import Body, Node
 from shohin.formats.source import lowering
-from shohin.graph import random
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops import random
 
 # Sequences and optionals exist only while lowering: a list, and None for an empty optional.
 Item: TypeAlias = "Value | list[Value] | None"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnx import ValueInfoProto
 
+from shohin import ops
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.onnx import editing, parameters, pytorch
 from shohin.formats.onnx.document import Document, text
@@ -15,9 +16,8 @@ from shohin.formats.onnx.lowering import Pass, lower_body, tensors_only
 from shohin.formats.onnx.parsing import Parser, default_opset
 from shohin.formats.onnx.tensors import element_type
 from shohin.formats.source import Lowered, Opener, Source
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.staging import ValueNeeded
+from shohin.ir.core import Value
+from shohin.ir.staging import ValueNeeded
 from shohin.specs import Array, DType, TensorSpec
 
 _DATA_SUFFIX = ".data"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shohin.formats.onnx.syntax import Body, Node, Stored
-from shohin.graph.dtypes import is_float
+from shohin.ir.dtypes import is_float
 from shohin.specs import Array
 
 

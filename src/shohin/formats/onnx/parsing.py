@@ -12,13 +12,13 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, defs
 
 import shohin.formats.onnx.operators  # noqa: F401  (Importing it fills the registry.)
+from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.onnx import ordering, registry, schemas
 from shohin.formats.onnx.document import Document, text
 from shohin.formats.onnx.lowering import Context, Item
 from shohin.formats.onnx.syntax import Body, Node, Stored
-from shohin.graph import ops
-from shohin.graph.core import TensorType, Value
+from shohin.ir.core import TensorType, Value
 from shohin.specs import Array
 
 MAXIMUM_NODES = 500_000  # With every call of a function counted.

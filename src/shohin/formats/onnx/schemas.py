@@ -12,7 +12,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, defs
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.onnx import registry, tensors
 from shohin.formats.onnx.syntax import Node
-from shohin.graph.core import TensorType
+from shohin.ir.core import TensorType
 
 _ANNOTATED_TYPES: dict[object, int] = {
     int: AttributeProto.INT,

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from shohin.graph.core import Value, constant
+from shohin.ir.core import Value, constant
 from shohin.specs import Array
 
 

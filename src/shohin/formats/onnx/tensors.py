@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from shohin.errors import ModelError, UnsupportedError
-from shohin.graph.dtypes import is_narrow
-from shohin.graph.shapes import MAXIMUM_ELEMENTS
+from shohin.ir.dtypes import is_narrow
+from shohin.ir.shapes import MAXIMUM_ELEMENTS
 from shohin.runtime import limits
 from shohin.specs import Array, DType, Shape
 

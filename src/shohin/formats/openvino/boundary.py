@@ -10,8 +10,8 @@ from shohin.errors import ModelError
 from shohin.formats.openvino.document import MAXIMUM_RANK, Layer, integer, items, tensor_names
 from shohin.formats.openvino.elements import BY_SPELLING, ElementType, element_type
 from shohin.formats.source import lowering
-from shohin.graph.dtypes import FLOAT32, INT32
-from shohin.graph.shapes import require
+from shohin.ir.dtypes import FLOAT32, INT32
+from shohin.ir.shapes import require
 from shohin.specs import DType, TensorSpec
 
 

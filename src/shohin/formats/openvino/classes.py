@@ -16,7 +16,7 @@ from shohin.formats.openvino import editing
 from shohin.formats.openvino.constants import Contents, Stored, stored_constants
 from shohin.formats.openvino.document import Layer, Network, Port, input_ports, number_of
 from shohin.formats.openvino.parameters import CHANNEL_AXES
-from shohin.graph.shapes import replaced
+from shohin.ir.shapes import replaced
 from shohin.specs import Array, Shape
 
 MERGED = -1  # In place of an axis, once a Reshape has mixed the classes with something else.

@@ -12,8 +12,8 @@ from shohin.errors import ModelError
 from shohin.formats.openvino.document import MAXIMUM_RANK, Layer, Network, integer, items
 from shohin.formats.openvino.elements import ElementType, decode, element_type
 from shohin.formats.source import LazyArrays, lowering
-from shohin.graph.core import TensorType
-from shohin.graph.shapes import MAXIMUM_ELEMENTS, require
+from shohin.ir.core import TensorType
+from shohin.ir.shapes import MAXIMUM_ELEMENTS, require
 from shohin.specs import Array, Shape
 
 

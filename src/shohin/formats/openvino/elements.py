@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shohin.errors import UnsupportedError
-from shohin.graph.dtypes import BOOL, FLOAT32, compute_type
+from shohin.ir.dtypes import BOOL, FLOAT32, compute_type
 from shohin.specs import Array, DType, Shape, dtype_named
 
 

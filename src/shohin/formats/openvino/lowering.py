@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.openvino import registry
 from shohin.formats.openvino.document import Layer, Network, Port
 from shohin.formats.source import lowering
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
 
 # A loop's body is lowered up to three times, so nested ones multiply.
 MAXIMUM_TENSORS = 2**20

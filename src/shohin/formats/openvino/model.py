@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import InputError
 from shohin.formats.files import ModelFile, map_file
 from shohin.formats.openvino import boundary, document, operators
@@ -22,9 +23,8 @@ from shohin.formats.openvino.lowering import Lowering, bind
 from shohin.formats.openvino.parameters import trained_constants
 from shohin.formats.openvino.writing import write_model
 from shohin.formats.source import Lowered, Opener, Source, lowering
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.staging import ValueNeeded, answering
+from shohin.ir.core import Value
+from shohin.ir.staging import ValueNeeded, answering
 from shohin.specs import Array, TensorSpec
 
 

@@ -22,7 +22,7 @@ from typing import Any, Literal, TypeVar
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.openvino.document import Layer, Network, integer, items
 from shohin.formats.openvino.elements import ElementType, element_type
-from shohin.graph.core import Value
+from shohin.ir.core import Value
 
 NEWEST_OPSET = 17  # A later one may hold a new form of any operator.
 

@@ -16,8 +16,8 @@ from shohin.formats.tflite.lowering import Frame
 from shohin.formats.tflite.model import ABSENT, Affine, Model, Subgraph, Tensor
 from shohin.formats.tflite.registry import OPERATORS, Kind
 from shohin.formats.tflite.storage import integer_range, real_contents, with_contents
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_float
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_float
 from shohin.specs import Array, DType
 
 SMALLEST_RANGE = 1e-6  # A tensor of zeros still needs a scale, and products of two must be normal.

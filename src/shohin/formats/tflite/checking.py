@@ -9,7 +9,7 @@ from shohin.formats.source import lowering
 from shohin.formats.tflite.model import Model, Operator, Subgraph
 from shohin.formats.tflite.operators import COMPLEX_OPERATORS
 from shohin.formats.tflite.registry import OPERATORS, REDUNDANT_OPTIONS, Kind
-from shohin.graph.shapes import require
+from shohin.ir.shapes import require
 
 MAXIMUM_NESTING = 32
 FLEX_ADVICE = (

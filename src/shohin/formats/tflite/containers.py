@@ -13,7 +13,7 @@ from shohin.formats.files import ModelFile, map_file
 from shohin.formats.source import Opener
 from shohin.formats.tflite import MANIFEST
 from shohin.formats.tflite.archive import member_bytes, open_archive, unzipping
-from shohin.graph.shapes import require
+from shohin.ir.shapes import require
 
 Copies = Generator[tuple[str, IO[bytes]], None, None]  # Each file, and where an export writes it.
 

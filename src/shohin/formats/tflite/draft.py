@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from shohin.formats.tflite.model import Subgraph, Tensor
-from shohin.graph.shapes import replaced
+from shohin.ir.shapes import replaced
 
 
 class Draft:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import InputError, UnsupportedError
 from shohin.formats.tflite.calibration import bound_scales, settle_biases, with_reals
 from shohin.formats.tflite.draft import Draft
@@ -16,10 +17,9 @@ from shohin.formats.tflite.model import Model, Subgraph, Tensor
 from shohin.formats.tflite.parameters import parameter_tensors, parameter_uses
 from shohin.formats.tflite.state import zero_state
 from shohin.formats.tflite.storage import decode, real_contents, with_contents
-from shohin.graph import ops
-from shohin.graph.dtypes import FLOAT32
-from shohin.graph.shapes import ShapeError, replaced
-from shohin.graph.staging import ValueNeeded
+from shohin.ir.dtypes import FLOAT32
+from shohin.ir.shapes import ShapeError, replaced
+from shohin.ir.staging import ValueNeeded
 from shohin.specs import Array, Shape
 
 # A file states 1 for a free height or length, which a window does not fit. These usually do.

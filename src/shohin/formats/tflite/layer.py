@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.model import Operator, Subgraph, Tensor
-from shohin.graph import ops, quantization
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_float, is_integer, is_narrow
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_float, is_integer, is_narrow
+from shohin.ir.shapes import require
+from shohin.ops import quantization
 from shohin.specs import DType
 
 LONGEST_TABLE = 2**26  # For axes that are worked out element by element while lowering.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from shohin import ops
 from shohin.errors import ModelError
 from shohin.formats.source import lowering
 from shohin.formats.tflite.checking import describe
@@ -17,10 +18,9 @@ from shohin.formats.tflite.registry import OPERATORS, Definition, Kind
 from shohin.formats.tflite.state import state_names
 from shohin.formats.tflite.storage import decode, integer_range
 from shohin.formats.tflite.tensor_lists import with_row_updates
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, INT32, INT64, is_float
+from shohin.ir.shapes import require
 
 
 class Lowering:

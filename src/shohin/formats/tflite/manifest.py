@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.source import Source
 from shohin.formats.tflite import MANIFEST
-from shohin.graph.shapes import require
+from shohin.ir.shapes import require
 
 Item = TypeVar("Item")
 Port = tuple[int, int]  # A model's number, and a position among its inputs or outputs.

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from shohin.graph.shapes import replaced
+from shohin.ir.shapes import replaced
 from shohin.specs import Array, DType, Shape
 
 ABSENT = -1  # The tensor number of an optional input that is left out.

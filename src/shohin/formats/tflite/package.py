@@ -18,9 +18,9 @@ from shohin.formats.tflite.layer import raw, real
 from shohin.formats.tflite.manifest import Manifest, Port, Wiring
 from shohin.formats.tflite.source import FlatBufferSource, read_model
 from shohin.formats.tflite.writing import write_model
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_float
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_float
+from shohin.ir.shapes import require
 from shohin.specs import Array, TensorSpec
 
 Item = TypeVar("Item")

@@ -9,8 +9,8 @@ from shohin.formats.source import LazyArrays
 from shohin.formats.tflite.model import ABSENT, Model, Operator, Subgraph, Tensor
 from shohin.formats.tflite.registry import OPERATORS, Definition
 from shohin.formats.tflite.storage import real_contents
-from shohin.graph.core import TensorType
-from shohin.graph.dtypes import FLOAT32, is_float
+from shohin.ir.core import TensorType
+from shohin.ir.dtypes import FLOAT32, is_float
 
 # Operators that may stand between a stored weight and its layer.
 UNPACKING = {"DEQUANTIZE", "QUANTIZE", "DENSIFY", "CAST", "RESHAPE", "TRANSPOSE"}

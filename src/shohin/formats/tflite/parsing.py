@@ -38,8 +38,8 @@ from shohin.formats.tflite.schema import (
     slot_position,
 )
 from shohin.formats.tflite.storage import check_storage, integer_range
-from shohin.graph.dtypes import is_integer
-from shohin.graph.shapes import MAXIMUM_ELEMENTS, require
+from shohin.ir.dtypes import is_integer
+from shohin.ir.shapes import MAXIMUM_ELEMENTS, require
 from shohin.specs import Array, DType, Shape
 
 MAXIMUM_RANK = 16  # LiteRT's kernels stop at 8.

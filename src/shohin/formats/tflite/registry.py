@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from shohin.formats.tflite.model import ABSENT, Operator
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 

@@ -10,7 +10,7 @@ import numpy as np
 from shohin.formats.tflite.model import Model
 from shohin.formats.tflite.parameters import parameter_uses
 from shohin.formats.tflite.schema import decoding, scalar, slot_position
-from shohin.graph.shapes import require
+from shohin.ir.shapes import require
 from shohin.specs import TrainingSettings
 
 ENTRY = "CIRCLE_TRAINING"

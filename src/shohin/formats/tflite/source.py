@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.source import Lowered, Opener, Source, lowering
 from shohin.formats.tflite import FORMAT_NAMES, calibration, editing
@@ -16,8 +17,7 @@ from shohin.formats.tflite.parsing import parse
 from shohin.formats.tflite.settings import training_settings
 from shohin.formats.tflite.state import zero_state
 from shohin.formats.tflite.writing import write_model
-from shohin.graph import ops
-from shohin.graph.core import Value
+from shohin.ir.core import Value
 from shohin.specs import Array, Quantization, TensorSpec
 
 LONGEST_TEXT_ENTRY = 2**24

@@ -8,7 +8,7 @@ import numpy as np
 
 from shohin.errors import ModelError
 from shohin.formats.tflite.model import Model, Subgraph, Tensor
-from shohin.graph.shapes import require
+from shohin.ir.shapes import require
 from shohin.specs import Array
 
 

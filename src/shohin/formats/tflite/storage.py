@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from shohin.formats.tflite.model import PACKED_BITS, Level, Sparsity, Tensor
-from shohin.graph.shapes import require
+from shohin.ir.shapes import require
 from shohin.specs import Array, DType
 
 LARGEST_SPARSE_TENSOR = 2**30  # Elements. Densifying costs memory that the file's size hides.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from shohin import ops
 from shohin.formats.nntrainer.registry import WEIGHT_KEYS, Layer, dimensions, layer_type
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT64
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT64
+from shohin.ir.shapes import require
 
 
 @layer_type("fully_connected", "unit", "lora_rank", "lora_alpha", *WEIGHT_KEYS, size_key="unit")

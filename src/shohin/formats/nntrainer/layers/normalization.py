@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from shohin import ops
 from shohin.formats.nntrainer.registry import DECAY_KEYS, Layer, layer_type
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.normalization import layer_norm
+from shohin.ir.core import Value
+from shohin.ops.normalization import layer_norm
 from shohin.specs import Shape
 
 _KEYS = ("axis", "epsilon", "gamma_initializer", "beta_initializer", *DECAY_KEYS)

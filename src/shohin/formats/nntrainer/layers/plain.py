@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from functools import reduce
 
+from shohin import ops
 from shohin.formats.nntrainer.registry import ACTIVATIONS, Layer, dimensions, layer_type
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
 
 MOST_PARTS = 2**12
 _SAMPLE = (1, 2, 3)

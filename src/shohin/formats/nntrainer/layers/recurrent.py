@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from shohin import ops
 from shohin.formats.nntrainer.registry import WEIGHT_KEYS, Layer, dimensions, layer_type
-from shohin.graph import ops, recurrent
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops import recurrent
 
 _KEYS = (
     *("unit", "return_sequences", "integrate_bias", "hidden_state_activation", "dropout_rate"),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from shohin import ops
 from shohin.formats.nntrainer.document import Section
 from shohin.formats.nntrainer.registry import WEIGHT_KEYS, Layer, dimensions, layer_type
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
-from shohin.graph.window import Padding, Window
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ir.window import Padding, Window
 
 MOST_TAPS = 2**24  # Outputs times window size along one axis; real models stay below 2**18.
 _CONVOLUTION_KEYS = ("filters", "kernel_size", "stride", "dilation", "padding", *WEIGHT_KEYS)

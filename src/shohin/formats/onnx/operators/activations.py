@@ -8,13 +8,13 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import real, widened
 from shohin.formats.onnx.registry import OPERATORS, Operator, operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.shapes import normal_axis, require
 
 _NAMED_BY_LAYERS = (
     *("Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid"),

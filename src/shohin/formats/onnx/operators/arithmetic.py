@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.onnx.operators.common import real, scalar, widened
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops, trigonometry
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_float
-from shohin.graph.logarithms import logarithm
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_float
+from shohin.ir.logarithms import logarithm
+from shohin.ops import trigonometry
 
 # The registry counts inputs by the signature, so a function of any number of them is wrapped.
 _UNARY: dict[str, Callable[[Value], Value]] = {

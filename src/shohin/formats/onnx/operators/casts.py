@@ -7,12 +7,12 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import bit_width, element_type
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, is_float, is_integer, is_narrow
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, is_float, is_integer, is_narrow
+from shohin.ir.shapes import require
 from shohin.specs import DType
 
 RoundMode = Literal["up", "down", "nearest"]

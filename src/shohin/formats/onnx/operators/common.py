@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_float
-from shohin.graph.shapes import normal_axis, require
+from shohin import ops
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_float
+from shohin.ir.shapes import normal_axis, require
 
 Rest = ParamSpec("Rest")
 

@@ -11,17 +11,17 @@ from contextlib import suppress
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import ShohinError, UnsupportedError
 from shohin.formats.onnx.lowering import Context, Item, tensors_only
 from shohin.formats.onnx.operators.common import known_integer, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.syntax import Body
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.counting import counted_loop
-from shohin.graph.dtypes import INT64, is_float
-from shohin.graph.graphs import ancestors
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT64, is_float
+from shohin.ir.graphs import ancestors
+from shohin.ir.shapes import require
+from shohin.ops.counting import counted_loop
 
 MOST_UNROLLED_TURNS = 10_000
 _ENDLESS = np.iinfo(np.int64).max

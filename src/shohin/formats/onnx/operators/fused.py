@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.onnx.operators import activations, linear, norms, windows
 from shohin.formats.onnx.operators.common import widened
 from shohin.formats.onnx.operators.windows import AutoPad, Integers
 from shohin.formats.onnx.registry import operator
-from shohin.graph import normalization, ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops import normalization
 
 operator("SimplifiedLayerNormalization", standard=False)(norms.rms_normalization)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import Literal
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.onnx.registry import operator
-from shohin.graph import normalization, ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT32, INT64
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT32, INT64
+from shohin.ir.shapes import require
+from shohin.ops import normalization
 
 
 @operator("com.microsoft.EmbedLayerNormalization")

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.onnx.operators.common import known_integer, places_along
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops, rearrange
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT64, compute_type, is_float
-from shohin.graph.shapes import normal_axis, replaced, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT64, compute_type, is_float
+from shohin.ir.shapes import normal_axis, replaced, require
+from shohin.ops import rearrange
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _FUNCTIONS = {"none": "replace", "mul": "multiply", "max": "maximum", "min": "minimum"}

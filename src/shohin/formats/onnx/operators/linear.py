@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from shohin import ops
 from shohin.formats.onnx.operators.common import real, widened
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_float
-from shohin.graph.einsum import einsum
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_float
+from shohin.ir.shapes import require
+from shohin.ops.einsum import einsum
 
 
 @operator("MatMul")

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.onnx.operators import recurrent, windows
 from shohin.formats.onnx.operators.common import channels_first, channels_last
@@ -24,10 +25,9 @@ from shohin.formats.onnx.operators.quantized import (
 from shohin.formats.onnx.operators.recurrent import Direction, Floats, Names
 from shohin.formats.onnx.operators.windows import AutoPad, Integers
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, INT32
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, INT32
+from shohin.ir.shapes import require
 
 operator("com.microsoft.QuantizeLinear")(quantize)
 operator("com.microsoft.DequantizeLinear")(dequantize)

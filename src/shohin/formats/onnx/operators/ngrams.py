@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, INT64
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, INT64
+from shohin.ir.shapes import require
 from shohin.specs import Array
 
 

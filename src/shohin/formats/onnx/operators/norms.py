@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import powers, root, widened
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
-from shohin.graph import normalization, ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT64
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT64
+from shohin.ir.shapes import normal_axis, require
+from shohin.ops import normalization
 
 
 def _stashed(x: Value, stash_type: int) -> Value:

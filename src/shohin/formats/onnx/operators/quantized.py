@@ -5,6 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.operators.casts import convert
 from shohin.formats.onnx.operators.windows import (
     AutoPad,
@@ -15,10 +16,9 @@ from shohin.formats.onnx.operators.windows import (
 )
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, INT16, INT32, is_float
-from shohin.graph.shapes import normal_axis, replaced, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, INT16, INT32, is_float
+from shohin.ir.shapes import normal_axis, replaced, require
 from shohin.specs import DType
 
 

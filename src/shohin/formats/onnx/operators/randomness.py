@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from shohin import ops
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import scalar
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type, type_code
-from shohin.graph import ops, random
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32
+from shohin.ir.shapes import require
+from shohin.ops import random
 
 
 @operator("Dropout")

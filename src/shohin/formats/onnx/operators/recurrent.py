@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
+from shohin import ops
 from shohin.formats.onnx.operators.activations import named
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops, recurrent
-from shohin.graph.core import Value
-from shohin.graph.recurrent import Activation, reorder_gates
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops import recurrent
+from shohin.ops.recurrent import Activation, reorder_gates
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Floats = list[float] | None

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from shohin import ops
 from shohin.formats.onnx.operators.common import known_integer, real, root, widened
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops, rearrange
-from shohin.graph.core import Value
-from shohin.graph.reduction import normal_axes
-from shohin.graph.shapes import normal_axis
+from shohin.ir.core import Value
+from shohin.ir.reduction import normal_axes
+from shohin.ir.shapes import normal_axis
+from shohin.ops import rearrange
 
 Reducer = Callable[[Value, Sequence[int]], Value]
 

@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.operators.common import distinct_axes
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.resize import Resampling, resize
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops.resize import Resampling, resize
 
 Coordinates = Literal[
     "half_pixel",

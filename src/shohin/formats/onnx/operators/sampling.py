@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.operators.common import (
     channels_first,
     channels_last,
@@ -16,11 +17,10 @@ from shohin.formats.onnx.operators.common import (
 )
 from shohin.formats.onnx.operators.windows import Integers, kernel_of, slide_over
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT64
-from shohin.graph.sampling import grid_sample, interpolated, linear_taps, weighted_pixels
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT64
+from shohin.ir.shapes import require
+from shohin.ops.sampling import grid_sample, interpolated, linear_taps, weighted_pixels
 
 
 @operator("GridSample")

@@ -6,15 +6,15 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import known_integer, places_along, scalar
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import BOOL, FLOAT32, INT64
-from shohin.graph.elementwise import Map
-from shohin.graph.rearrange import coordinates
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL, FLOAT32, INT64
+from shohin.ir.elementwise import Map
+from shohin.ir.shapes import require
+from shohin.ops.rearrange import coordinates
 
 
 def _true_count(mask: Value, counts: dict[Value, int]) -> int:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from shohin import ops
 from shohin.errors import InputError, ModelError
 from shohin.formats.onnx.lowering import Context, Item, tensors_only
 from shohin.formats.onnx.operators.common import known_integer
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.syntax import Body
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT64
-from shohin.graph.shapes import normal_axis, replaced, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT64
+from shohin.ir.shapes import normal_axis, replaced, require
 
 
 def _listed(sequence: Item) -> list[Value]:

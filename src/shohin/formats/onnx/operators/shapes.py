@@ -7,14 +7,15 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.lowering import Context, Item
 from shohin.formats.onnx.operators.common import distinct_axes, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
-from shohin.graph import ops, rearrange
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT64, INT64, is_float
-from shohin.graph.shapes import broadcast_shape, normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT64, INT64, is_float
+from shohin.ir.shapes import broadcast_shape, normal_axis, require
+from shohin.ops import rearrange
 from shohin.specs import Array
 
 _LONGEST_FOLDED_RANGE = 2**20  # A longer one is computed as it is needed, and takes no memory.

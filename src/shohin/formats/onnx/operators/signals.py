@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import known_integer, scalar, widened
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
-from shohin.graph import fourier, ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.shapes import normal_axis, require
+from shohin.ops import fourier
 
 
 def _parts(x: Value) -> tuple[Value, Value | None]:

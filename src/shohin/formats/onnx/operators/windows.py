@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import (
     channels_first,
@@ -17,10 +18,9 @@ from shohin.formats.onnx.operators.common import (
     widened,
 )
 from shohin.formats.onnx.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
-from shohin.graph.window import Padding, Slide, Window
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ir.window import Padding, Slide, Window
 from shohin.runtime import limits
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]

@@ -9,15 +9,16 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.openvino.elements import ElementType
 from shohin.formats.openvino.operators.operands import (
     only_number,
 )
 from shohin.formats.openvino.registry import operator
-from shohin.graph import ops, trigonometry
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, extremes, is_float
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, extremes, is_float
+from shohin.ir.shapes import require
+from shohin.ops import trigonometry
 from shohin.specs import DType
 
 Broadcasting = Literal["numpy", "none", "explicit"]

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.openvino.boundary import partial_shape
 from shohin.formats.openvino.document import (
@@ -23,12 +24,11 @@ from shohin.formats.openvino.operators.operands import (
     only_integer,
 )
 from shohin.formats.openvino.registry import Scope, operator
-from shohin.graph import ops
-from shohin.graph.control import trace
-from shohin.graph.core import TensorType, Value
-from shohin.graph.counting import counted_loop
-from shohin.graph.dtypes import INT64
-from shohin.graph.shapes import normal_axis, replaced, require
+from shohin.ir.control import trace
+from shohin.ir.core import TensorType, Value
+from shohin.ir.dtypes import INT64
+from shohin.ir.shapes import normal_axis, replaced, require
+from shohin.ops.counting import counted_loop
 
 ENDLESS = 2**63 - 1
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.openvino.operators.operands import (
     IndexType,
@@ -19,10 +20,9 @@ from shohin.formats.openvino.operators.operands import (
     same_lengths,
 )
 from shohin.formats.openvino.registry import Floats, Integers, operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, INT64, is_float
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, INT64, is_float
+from shohin.ir.shapes import require
 
 # A box of one cell: its centre's shift in x and y, its width and height, and whether it is cut
 # to the image even without `clip`. All in pixels.

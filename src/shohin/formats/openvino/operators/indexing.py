@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.openvino.operators.operands import (
     IndexType,
     as_indices,
@@ -14,11 +15,11 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.operators.shapes import slices
 from shohin.formats.openvino.registry import operator
-from shohin.graph import ops, rearrange
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT32, INT64, extremes, is_float, is_integer
-from shohin.graph.reduction import identity
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT32, INT64, extremes, is_float, is_integer
+from shohin.ir.reduction import identity
+from shohin.ir.shapes import normal_axis, require
+from shohin.ops import rearrange
 
 COMBINATIONS = {
     "none": "replace",

@@ -8,15 +8,16 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.openvino.operators.operands import (
     integers,
     same_lengths,
 )
 from shohin.formats.openvino.registry import Integers, operator
-from shohin.graph import ops, resize, sampling
-from shohin.graph.core import Value
-from shohin.graph.dtypes import BOOL, FLOAT32
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL, FLOAT32
+from shohin.ir.shapes import normal_axis, require
+from shohin.ops import resize, sampling
 
 Mode = Literal["nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow"]
 Coordinates = Literal[

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.openvino.operators.operands import (
     integers,
 )
 from shohin.formats.openvino.registry import operator
-from shohin.graph import normalization, ops
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops import normalization
 
 
 @operator("BatchNormInference", 5, "dwwss")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.openvino.elements import element_type
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_integer
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_integer
+from shohin.ir.shapes import require
 
 IndexType = Literal["i64", "i32"]
 

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.openvino.registry import operator
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import BOOL, INT16, INT32, is_float
-from shohin.graph.einsum import einsum
-from shohin.graph.elementwise import Cast, Map
-from shohin.graph.movement import Reshape
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL, INT16, INT32, is_float
+from shohin.ir.elementwise import Cast, Map
+from shohin.ir.movement import Reshape
+from shohin.ir.shapes import require
+from shohin.ops.einsum import einsum
 
 
 def _swapped(x: Value) -> Value:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.openvino.registry import Floats, operator
-from shohin.graph import ops, recurrent
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops import recurrent
 
 Activations = tuple[Literal["relu", "sigmoid", "tanh"], ...]
 Direction = Literal["forward", "reverse", "bidirectional"]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+from shohin import ops
 from shohin.formats.openvino.operators.operands import (
     IndexType,
     as_indices,
@@ -13,10 +14,10 @@ from shohin.formats.openvino.operators.operands import (
     only_integer,
 )
 from shohin.formats.openvino.registry import operator
-from shohin.graph import ops, rearrange
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, is_float
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, is_float
+from shohin.ir.shapes import normal_axis, require
+from shohin.ops import rearrange
 
 
 def _length(x: Value, axes: list[int], keep: bool) -> Value:

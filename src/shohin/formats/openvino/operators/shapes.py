@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.openvino.document import MAXIMUM_RANK
 from shohin.formats.openvino.elements import ElementType
 from shohin.formats.openvino.operators.operands import (
@@ -18,10 +19,10 @@ from shohin.formats.openvino.operators.operands import (
     same_lengths,
 )
 from shohin.formats.openvino.registry import Integers, operator
-from shohin.graph import ops, rearrange
-from shohin.graph.core import Value
-from shohin.graph.dtypes import BOOL, INT64, is_float
-from shohin.graph.shapes import broadcast_shape, normal_axis, replaced, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL, INT64, is_float
+from shohin.ir.shapes import broadcast_shape, normal_axis, replaced, require
+from shohin.ops import rearrange
 
 BlockOrder = Literal["blocks_first", "depth_first"]
 LONGEST_RANGE = 2**28  # It is made as a constant, which then takes 2 GiB.

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.openvino.boundary import partial_shape
 from shohin.formats.openvino.document import Layer, Network, Port
 from shohin.formats.openvino.elements import BY_SPELLING, element_type
 from shohin.formats.openvino.registry import Scope, operator
 from shohin.formats.source import lowering
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import BOOL
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL
+from shohin.ir.shapes import require
 from shohin.specs import Array
 
 

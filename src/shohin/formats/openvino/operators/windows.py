@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.openvino.operators.operands import (
     IndexType,
     as_indices,
@@ -15,11 +16,11 @@ from shohin.formats.openvino.operators.operands import (
     same_lengths,
 )
 from shohin.formats.openvino.registry import Integers, operator
-from shohin.graph import ops, resize
-from shohin.graph.core import Value
-from shohin.graph.dtypes import is_float
-from shohin.graph.shapes import normal_axis, require
-from shohin.graph.window import Slide, Window
+from shohin.ir.core import Value
+from shohin.ir.dtypes import is_float
+from shohin.ir.shapes import normal_axis, require
+from shohin.ir.window import Slide, Window
+from shohin.ops import resize
 from shohin.specs import Array
 
 AutoPad = Literal["explicit", "valid", "same_upper", "same_lower", "notset", "auto"]

@@ -6,12 +6,13 @@ import math
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.layer import Layer
 from shohin.formats.tflite.model import Tensor
 from shohin.formats.tflite.storage import integer_range
-from shohin.graph import ops, quantization
-from shohin.graph.core import Value
+from shohin.ir.core import Value
+from shohin.ops import quantization
 
 NONE, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
 BOUNDS = {NONE: (-math.inf, math.inf), RELU: (0, math.inf), RELU_N1_TO_1: (-1, 1), RELU6: (0, 6)}

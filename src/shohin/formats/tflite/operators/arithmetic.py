@@ -8,6 +8,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.tflite.layer import Layer, raw
 from shohin.formats.tflite.operators.activations import (
     RELU6,
@@ -17,11 +18,11 @@ from shohin.formats.tflite.operators.activations import (
     is_rectified,
 )
 from shohin.formats.tflite.registry import Kind, operator
-from shohin.graph import ops, quantization
-from shohin.graph.core import Value
-from shohin.graph.dtypes import BOOL, INT32, is_float
-from shohin.graph.quantization import Multiplier
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL, INT32, is_float
+from shohin.ir.shapes import require
+from shohin.ops import quantization
+from shohin.ops.quantization import Multiplier
 
 ADDITION_HEADROOM = 20  # The bits of fraction that LiteRT adds 8-bit tensors with.
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.layer import Layer, raw
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.formats.tflite.state import resource_name
-from shohin.graph import ops
-from shohin.graph.core import Value
-from shohin.graph.counting import counted_loop
-from shohin.graph.dtypes import BOOL, is_float
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import BOOL, is_float
+from shohin.ir.shapes import require
+from shohin.ops.counting import counted_loop
 
 MOST_UNROLLED_TURNS = 64
 

@@ -8,7 +8,7 @@ from flatbuffers import flexbuffers
 
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.schema import decoding
-from shohin.graph.shapes import require
+from shohin.ir.shapes import require
 
 
 def _scalars(packed: bytes) -> dict[str, float]:

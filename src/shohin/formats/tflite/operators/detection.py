@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.layer import Layer, integer, ranked
 from shohin.formats.tflite.operators.custom import flexible_options
 from shohin.formats.tflite.registry import operator
-from shohin.graph import ops, rearrange
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, INT32, INT64
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, INT32, INT64
+from shohin.ir.shapes import require
+from shohin.ops import rearrange
 
 MOST_DETECTIONS = 2**20
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integer, integers, ranked, real
 from shohin.formats.tflite.registry import Kind, operator
-from shohin.graph import ops, quantization, rearrange
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, INT32, INT64, is_float, is_integer
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, INT32, INT64, is_float, is_integer
+from shohin.ir.shapes import normal_axis, require
+from shohin.ops import quantization, rearrange
 
 SEGMENT_FOLDS = {"SUM": "add", "PROD": "multiply", "MAX": "maximum", "MIN": "minimum"}
 

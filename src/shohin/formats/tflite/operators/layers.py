@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integers, ranked
 from shohin.formats.tflite.operators.activations import (
     activate,
@@ -19,12 +20,12 @@ from shohin.formats.tflite.operators.activations import (
 )
 from shohin.formats.tflite.operators.custom import flexible_options
 from shohin.formats.tflite.registry import Kind, operator
-from shohin.graph import ops, quantization
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT32
-from shohin.graph.quantization import Multiplier
-from shohin.graph.shapes import require
-from shohin.graph.window import Slide, Window
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT32
+from shohin.ir.shapes import require
+from shohin.ir.window import Slide, Window
+from shohin.ops import quantization
+from shohin.ops.quantization import Multiplier
 from shohin.specs import Array
 
 SAME, VALID = range(2)

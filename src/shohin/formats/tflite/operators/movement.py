@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integer, integers, pairs, ranked
 from shohin.formats.tflite.operators.activations import activate_moved
 from shohin.formats.tflite.registry import Kind, operator
-from shohin.graph import ops, rearrange, resize
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT64, is_float
-from shohin.graph.shapes import broadcast_shape, normal_axis, replaced, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT64, is_float
+from shohin.ir.shapes import broadcast_shape, normal_axis, replaced, require
+from shohin.ops import rearrange, resize
 from shohin.specs import Array
 
 MIRRORS = {0: "reflect", 1: "symmetric"}

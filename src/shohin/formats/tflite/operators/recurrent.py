@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.tflite.layer import Layer, ranked, raw, real
 from shohin.formats.tflite.operators.activations import activate_recurrent
 from shohin.formats.tflite.registry import operator
-from shohin.graph import normalization, ops, recurrent
-from shohin.graph.core import Value
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.shapes import require
+from shohin.ops import normalization, recurrent
 
 # An LSTM direction has 17 weights: for the gates "ifco", 4 on the input and 4 on the output;
 # 3 peepholes; 4 biases; a projection and its bias. Four more may scale a layer normalisation.

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
+from shohin import ops
 from shohin.formats.tflite.layer import Layer, integer, integers, ranked
 from shohin.formats.tflite.operators.activations import activate, finish
 from shohin.formats.tflite.registry import Kind, operator
-from shohin.graph import normalization, ops, quantization
-from shohin.graph.core import Value
-from shohin.graph.dtypes import INT32
-from shohin.graph.quantization import Multiplier
-from shohin.graph.shapes import normal_axis, require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import INT32
+from shohin.ir.shapes import normal_axis, require
+from shohin.ops import normalization, quantization
+from shohin.ops.quantization import Multiplier
 
 FOLDS = {
     "REDUCE_ALL": "minimum",

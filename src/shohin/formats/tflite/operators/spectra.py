@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from shohin import ops
 from shohin.formats.tflite.layer import Layer, integers
 from shohin.formats.tflite.registry import operator
-from shohin.graph import fourier, ops
-from shohin.graph.core import Value
-from shohin.graph.dtypes import FLOAT32, UINT32
-from shohin.graph.shapes import require
+from shohin.ir.core import Value
+from shohin.ir.dtypes import FLOAT32, UINT32
+from shohin.ir.shapes import require
+from shohin.ops import fourier
 
 COMPLEX_OPERATORS = {
     *("RFFT2D", "COMPLEX_ABS", "REAL", "IMAG"),

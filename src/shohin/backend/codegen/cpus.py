@@ -1,0 +1,67 @@
+"""Named processors, for code that will run on another machine."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shohin.backend.codegen.target import TARGETS, Target
+from shohin.errors import InputError
+
+_NEON, _SSE2, _AVX2, _AVX512 = (TARGETS[name] for name in ("neon", "portable", "avx2", "avx512"))
+_ARMV8_2 = ("lse", "rcpc", "dotprod")
+
+
+def _variant(base: Target, level2_kibibytes: int, *features: str) -> Target:
+    """The cache is one core's share, on the boards that commonly carry the processor."""
+    return replace(base, features=base.features | {*features}, level2_bytes=level2_kibibytes * 1024)
+
+
+# The first of each system runs on all its processors. A name only adds features to a baseline:
+# LLVM's own names would enable others that `support_test` does not check for.
+CPUS: dict[str, dict[str, Target]] = {
+    "aarch64-linux": {
+        "generic": _NEON,
+        "cortex-a35": _variant(_NEON, 128),
+        "cortex-a53": _variant(_NEON, 128),
+        "cortex-a55": _variant(_NEON, 128, *_ARMV8_2),
+        "cortex-a57": _variant(_NEON, 512),
+        "cortex-a72": _variant(_NEON, 256),
+        "cortex-a73": _variant(_NEON, 256),
+        "cortex-a76": _variant(_NEON, 512, *_ARMV8_2),
+        "cortex-a78": _variant(_NEON, 256, *_ARMV8_2),
+        "neoverse-n1": _variant(_NEON, 1024, *_ARMV8_2),
+    },
+    "x86_64-linux": {
+        "x86-64": _SSE2,
+        "x86-64-v2": _variant(_SSE2, 512, "ssse3", "sse4.1", "sse4.2"),
+        "x86-64-v3": _AVX2,
+        "x86-64-v4": _AVX512,
+        "alderlake": _variant(_AVX2, 512, "avxvnni"),
+        "cascadelake": _variant(_AVX512, 1024, "avx512vnni"),
+    },
+}
+
+
+def named_target(system: str, cpu: str | None = None) -> Target:
+    """For example ("aarch64-linux", "cortex-a53"). Without a name, the system's baseline."""
+    if system not in CPUS:
+        raise InputError(f"the target is {system!r}; expected {' or '.join(CPUS)}")
+    known = CPUS[system]
+    if cpu is not None and cpu not in known:
+        raise InputError(f"the processor is {cpu!r}; for {system}, expected {', '.join(known)}")
+    return known[cpu or next(iter(known))]
+
+
+# Their bits in Linux's AT_HWCAP.
+_ARM_CAPABILITIES = {"neon": 1, "lse": 8, "rcpc": 15, "dotprod": 20}
+
+
+def support_test(target: Target) -> tuple[str, str]:
+    """C's #include lines and an expression for whether the running processor suits the target."""
+    if target.features in (_NEON.features, _SSE2.features):
+        return "", "1"
+    if target.is_x86:
+        tests = (f'__builtin_cpu_supports("{name}")' for name in sorted(target.features))
+        return "", "\n        && ".join(tests)
+    mask = sum(1 << _ARM_CAPABILITIES[name] for name in target.features)
+    return "#include <sys/auxv.h>\n", f"(getauxval(AT_HWCAP) & {mask:#x}) == {mask:#x}"

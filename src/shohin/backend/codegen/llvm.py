@@ -1,0 +1,92 @@
+"""From generated functions to object files."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import binding
+from llvmlite.binding import ffi
+
+from shohin.backend.codegen.target import Target
+from shohin.runtime import limits
+
+_MOST_THREADS = 4  # Python cannot write functions faster than these compile them.
+_WORKING_BYTES = 64 << 20  # Several times what a kernel takes, as other threads allocate too.
+
+# A fork in the middle of a compilation would leave LLVM's own locks held in the child.
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_idle_machines: dict[Target, list[Any]] = {}
+
+
+def _new_machine(target: Target) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    features = [f"+{name}" for name in sorted(target.features)]
+    if target.is_x86 and target.vector_bytes == 64:
+        features.append("-prefer-256-bit")
+    if target.has_vnni:
+        features.append("+fast-dpwssd")
+    if target.cpu in ("generic", "cortex-a53") and not target.is_x86:
+        features.append("+fix-cortex-a53-835769")
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@contextmanager
+def _parsed(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
+    """A module, in a context and with a target machine that no other thread is using."""
+    limits.require_addresses(_WORKING_BYTES, "compiling")
+    idle = _idle_machines.setdefault(target, [])
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(target)
+    header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    with (
+        binding.create_context() as context,
+        binding.parse_assembly(header + text, context) as module,
+    ):
+        module.verify()  # LLVM ends the process on anything it has not verified.
+        yield machine, module
+    idle.append(machine)
+
+
+def _object(text: str, target: Target) -> bytes:
+    # llvmlite locks around every call, though LLVM needs no lock between separate contexts and
+    # machines. Where the bare function can be reached, the slow part runs in parallel.
+    emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    with _parsed(text, target) as (machine, module), ffi.OutputString() as error:
+        if emit is None:
+            return bytes(machine.emit_object(module))
+        if not (buffer := emit(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        contents = ctypes.string_at(start, size)
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return contents
+
+
+def compile_objects(texts: Iterable[str], target: Target) -> list[bytes]:
+    """Each text starts compiling as soon as it has been written."""
+    with _lock, ThreadPoolExecutor(min(limits.cores(), _MOST_THREADS)) as pool:
+        return list(pool.map(lambda text: _object(text, target), texts))
+
+
+def compile_object(text: str, target: Target) -> bytes:
+    with _lock:
+        return _object(text, target)
+
+
+def compile_assembly(text: str, target: Target) -> str:
+    with _lock, _parsed(text, target) as (machine, module):
+        return str(machine.emit_assembly(module))

@@ -1,0 +1,369 @@
+"""Matrix products and dense convolutions, forward and transposed, on one register tile.
+
+result[row, column] = epilogue(sum over tap, depth of a[row, tap, depth] * b[tap, depth, column])
+
+`a` is read where it lies, with any strides. `b` is packed as [batch][panel][tap][depth][width],
+its last panel padded with zeros. A convolution's rows are output pixels: each tile first lists its
+rows' addresses for every tap in scratch, with a row of zeros standing for padding. A transposed
+convolution takes its pixels by stride phase, so a tile lists only the taps that reach it, and no
+zeros are inserted. Rows past the end repeat the last one and are not stored.
+
+The epilogue may work in place; `a` and `b` may not be overwritten. An item of work is one tile of
+rows against a group of panels that fits the second-level cache, and tasks are ranges of items.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shohin.backend.codegen.function import Function, dot, smaller, unravel
+from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
+from shohin.backend.kernels import layout
+from shohin.backend.kernels.formula import Epilogue, Formula
+from shohin.backend.kernels.kernel import Kernel, divide_up, even_size, share
+from shohin.backend.kernels.layout import Runs
+from shohin.backend.kernels.tile import Ahead, Tile, result_lanes, tile_rows
+from shohin.ir.contraction import product_type
+from shohin.ir.window import Window
+from shohin.specs import DType
+
+_UNROLLED_COST = 9  # A dearer epilogue runs in a loop, which keeps the code small.
+_FEW_TILES = 48  # With fewer, the first reading of a panel is a large part of its time.
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """One tile's rows: where their results go, and what they read."""
+
+    numbers: list[Index]  # Each one's row of the result.
+    stored: list[Vector | bool]
+    first_column: Index
+    addresses: list[Pointer] | None = None  # Without these, they are listed in scratch.
+    tap_count: Index = 1
+
+
+@dataclass(frozen=True)
+class _Contraction(Kernel):
+    """Pointers: a, packed b, a row of zeros for a convolution, then the epilogue's."""
+
+    dtype: DType
+    columns: int  # Of one batch entry or group.
+    depth: int
+    width: int
+    epilogue: Formula
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        """Batch entries, rows of each, and taps."""
+        raise NotImplementedError
+
+    @property
+    def _phases(self) -> int:
+        return 1
+
+    @cached_property
+    def _height(self) -> int:
+        return tile_rows(self.machine.target, self.dtype, self._sizes[1], self.width)
+
+    @property
+    def _tiles(self) -> int:
+        return divide_up(self._sizes[1], self._height) * self._phases
+
+    @property
+    def _panels(self) -> int:
+        return divide_up(self.columns, self.width)
+
+    @property
+    def _panel_size(self) -> int:
+        return self._sizes[2] * self.depth * self.width
+
+    @property
+    def operations(self) -> int:
+        return 2 * math.prod(self._sizes) * self.depth * self.columns
+
+    @cached_property
+    def _wanted_tasks(self) -> int:
+        batch, rows, _ = self._sizes
+        lanes = result_lanes(self.machine.target, self.dtype)
+        vectors = batch * rows * self._phases * divide_up(self.columns, lanes)
+        cycles = self.operations / (4 * lanes) * (4 if rows == 1 else 1)
+        cycles += vectors * (2 + self.epilogue.cost)
+        return self.machine.task_count(cycles, batch * self._tiles * self._panels)
+
+    @cached_property
+    def _group(self) -> int:
+        """How many panels a tile of rows meets before the next tile starts."""
+        fitting = self.machine.target.level2_bytes // 3 // (self._panel_size * self.dtype.itemsize)
+        needed = divide_up(self._wanted_tasks, self._sizes[0] * self._tiles)
+        return even_size(self._panels, min(fitting, self._panels // needed))
+
+    @property
+    def _items(self) -> tuple[int, int, int]:
+        return self._sizes[0], divide_up(self._panels, self._group), self._tiles
+
+    @property
+    def tasks(self) -> int:
+        return min(self._wanted_tasks, math.prod(self._items))
+
+    def _emit_items(
+        self,
+        code: Function,
+        pointers: Sequence[Pointer],
+        task: Vector,
+        epilogue: Epilogue,
+    ) -> None:
+        whole, tail = divmod(self.columns, self.width)
+        for item in code.loop(*share(task, self.tasks, math.prod(self._items))):
+            batch, group, tile = unravel(item, self._items)
+            rows = self._find_rows(code, pointers, batch, tile)
+            packed = pointers[1] + self._packed_batch(batch) * (self._panels * self._panel_size)
+            first = group * self._group
+
+            def run(panel: Index, columns: int) -> None:
+                self._emit_tile(code, pointers, epilogue, rows, packed, panel, columns, tile)  # noqa: B023
+
+            if whole:
+                for panel in code.loop(first, smaller(first + self._group, whole)):
+                    run(panel, self.width)
+            if tail:
+                with code.when(first + self._group > whole):
+                    run(whole, tail)
+
+    def _emit_tile(
+        self,
+        code: Function,
+        pointers: Sequence[Pointer],
+        epilogue: Epilogue,
+        rows: _Rows,
+        packed: Pointer,
+        panel: Index,
+        columns: int,
+        number: Index,
+    ) -> None:
+        tile = Tile(code, self.dtype, self._height, self.width, columns)
+        start = packed + panel * self._panel_size
+        for addresses, stride, tap in self._each_tap(code, pointers, rows):
+            weights = start + tap * (self.depth * self.width)
+            ahead = self._ahead(start, tap, number)
+            tile.accumulate(addresses, stride, weights, self.depth, ahead)
+        column = rows.first_column + panel * self.width
+        if self.epilogue.cost <= _UNROLLED_COST:
+            for row in range(self._height):
+                with code.when(rows.stored[row]):
+                    places = epilogue.at(rows.numbers[row], column)
+                    for offset, value in tile.results(row):
+                        epilogue.finish(places, value, offset)
+            return
+        spilled = code.local(product_type(self.dtype, self.dtype), self._height * self.width)
+        numbers = code.local(INDEX, self._height)
+        tile.store(spilled, self.width)
+        for row, (target, stored) in enumerate(zip(rows.numbers, rows.stored, strict=True)):
+            (numbers + row).store(target if isinstance(stored, bool) else stored.select(target, -1))
+        for turn in code.loop(0, self._height):
+            target = (numbers + turn).load()
+            with code.when(target >= 0):
+                places = epilogue.at(target, column)
+                for position, lanes in code.strips(columns, tile.lanes):
+                    epilogue.finish(
+                        places, (spilled + turn * self.width + position).load(lanes), position
+                    )
+
+    def _ahead(self, panel: Pointer, tap: Index, tile: Index) -> Ahead | None:
+        """While a group of panels is in use, its tiles each prefetch a part of the next group."""
+        if not 1 < self._tiles < _FEW_TILES:
+            return None
+        group = self.machine.target.products_per_lane(self.dtype)
+        pace = divide_up(self.width * panel.dtype.itemsize * group, self._tiles)
+        steps = self.depth // group
+        following = (panel + self._group * self._panel_size).retyped(np.uint8)
+        return Ahead(following + (tile * self._sizes[2] + tap) * (steps * pace), pace)
+
+    def _packed_batch(self, batch: Index) -> Index:
+        return batch
+
+    def _find_rows(
+        self, code: Function, pointers: Sequence[Pointer], batch: Index, tile: Index
+    ) -> _Rows:
+        raise NotImplementedError
+
+    def _each_tap(
+        self, code: Function, pointers: Sequence[Pointer], rows: _Rows
+    ) -> Iterator[tuple[list[Pointer], int, Index]]:
+        """For each tap: the rows' addresses, their stride, and the tap's number."""
+        raise NotImplementedError
+
+    def _clamped_rows(self, tile: Index) -> tuple[list[Index], list[Vector | bool]]:
+        count = self._sizes[1]
+        certain = count % self._height or self._height
+        rows = [tile * self._height + row for row in range(self._height)]
+        stored = [row < certain or rows[row] < count for row in range(self._height)]
+        return [*rows[:certain], *(smaller(row, count - 1) for row in rows[certain:])], stored
+
+
+@dataclass(frozen=True)
+class MatmulKernel(_Contraction):
+    batch: int
+    rows: int
+    batch_runs: Runs  # These three locate a's elements.
+    row_runs: Runs
+    depth_stride: int
+    packed_runs: Runs  # Which of b's batch entries each one uses.
+    packed_type: DType  # It may be narrower than a's.
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [self.dtype, self.packed_type, *self.epilogue.dtypes]
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return self.batch, self.rows, 1
+
+    def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
+        epilogue = Epilogue(code, self.epilogue, pointers[2:], self.batch * self.rows, self.columns)
+        self._emit_items(code, pointers, task, epilogue)
+
+    def _packed_batch(self, batch: Index) -> Index:
+        return layout.locate(self.packed_runs, batch)
+
+    def _find_rows(
+        self, code: Function, pointers: Sequence[Pointer], batch: Index, tile: Index
+    ) -> _Rows:
+        rows, stored = self._clamped_rows(tile)
+        matrix = pointers[0] + layout.locate(self.batch_runs, batch)
+        addresses = [matrix + layout.locate(self.row_runs, row) for row in rows]
+        return _Rows([batch * self.rows + row for row in rows], stored, 0, addresses)
+
+    def _each_tap(
+        self, code: Function, pointers: Sequence[Pointer], rows: _Rows
+    ) -> Iterator[tuple[list[Pointer], int, Index]]:
+        assert rows.addresses is not None
+        yield rows.addresses, self.depth_stride, 0
+
+
+@dataclass(frozen=True)
+class ConvKernel(_Contraction):
+    images: int
+    groups: int
+    window: Window
+    transposed: bool
+    strides: tuple[int, ...]  # Of a's images and spatial axes. Its channels are contiguous.
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [self.dtype, self.dtype, self.dtype, *self.epilogue.dtypes]
+
+    @property
+    def _steps(self) -> list[int]:
+        """The distance between the result's pixels of one phase, on each axis."""
+        return [axis.stride if self.transposed else 1 for axis in self.window.axes]
+
+    @property
+    def _pixels(self) -> tuple[int, ...]:
+        return self.window.inputs if self.transposed else self.window.outputs
+
+    @property
+    def _grid(self) -> list[int]:
+        return [self.images, *map(divide_up, self._pixels, self._steps)]
+
+    @property
+    def _phases(self) -> int:
+        return math.prod(self._steps)
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return self.groups, math.prod(self._grid), self.window.tap_count
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.window.tap_count * (self._height + 1) * INDEX.itemsize
+
+    def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
+        rows, columns = self.images * math.prod(self._pixels), self.groups * self.columns
+        epilogue = Epilogue(code, self.epilogue, pointers[3:-1], rows, columns)
+        self._emit_items(code, pointers, task, epilogue)
+
+    def _find_rows(
+        self, code: Function, pointers: Sequence[Pointer], batch: Index, tile: Index
+    ) -> _Rows:
+        tile, phase = unravel(tile, [self._tiles // self._phases, self._phases])
+        phases = unravel(phase, self._steps)
+        numbers, stored = self._clamped_rows(tile)
+        cells = [unravel(row, self._grid) for row in numbers]
+        if self._phases > 1:
+            for row, (image, *cell) in enumerate(cells):
+                numbers[row] = image
+                for at, step, shift, extent in zip(
+                    cell, self._steps, phases, self._pixels, strict=True
+                ):
+                    numbers[row] = numbers[row] * extent + at * step + shift
+                    if extent % step:
+                        stored[row] = (code.index(at * step + shift) < extent) & stored[row]
+        count = self._list_taps(code, pointers, batch, cells, phases)
+        return _Rows(numbers, stored, batch * self.columns, tap_count=count)
+
+    def _list_taps(
+        self,
+        code: Function,
+        pointers: Sequence[Pointer],
+        group: Index,
+        cells: list[list[Index]],
+        phases: list[Index],
+    ) -> Index:
+        """Fill scratch with each tap's row addresses and number. Gives how many there are."""
+        axes, table = self.window.axes, pointers[-1].retyped(INDEX)
+        scales = [1 if self.transposed else axis.stride for axis in axes]
+        extents = self.window.outputs if self.transposed else self.window.inputs
+        checked = [number for number, axis in enumerate(axes) if self.transposed or axis.is_padded]
+        corners = [
+            [at * scale for at, scale in zip(cell[1:], scales, strict=True)] for cell in cells
+        ]
+        origins = [
+            pointers[0] + dot([cell[0], *corner], self.strides) + group * self.depth
+            for cell, corner in zip(cells, corners, strict=True)
+        ]
+        count = code.mutable(0)
+        for tap in code.loop(0, self.window.tap_count):
+            shifts, reaches = self._tap_shifts(code, unravel(tap, self.window.size), phases)
+            with code.when(reaches):
+                entry = table + count.value * (self._height + 1)
+                offset = dot(shifts, self.strides[1:])
+                for row, corner in enumerate(corners):
+                    address = origins[row] + offset
+                    for axis in checked:
+                        inside = code.index(corner[axis] + shifts[axis]).within(extents[axis])
+                        address = address.if_else(inside, pointers[2])
+                    (entry + row).store_pointer(address)
+                (entry + self._height).store(tap)
+                count.value += 1
+        return count.value if self._phases > 1 else self.window.tap_count
+
+    def _tap_shifts(
+        self, code: Function, tap: list[Index], phases: list[Index]
+    ) -> tuple[list[Index], Vector | bool]:
+        """How far a tap reads from a row's corner on each axis, and whether this phase has it."""
+        shifts: list[Index] = []
+        reaches: Vector | bool = True
+        for axis, each, phase in zip(self.window.axes, tap, phases, strict=True):
+            if not self.transposed:
+                shifts.append(each * axis.dilation - axis.before)
+                continue
+            # Whole strides are added, and taken off again, to keep the division unsigned.
+            spare = divide_up(axis.span + abs(axis.before), axis.stride)
+            distance = phase + (axis.before + spare * axis.stride) - each * axis.dilation
+            shifts.append(distance // axis.stride - spare)
+            if axis.stride > 1:
+                reaches = code.index(distance % axis.stride).equals(0) & reaches
+        return shifts, reaches
+
+    def _each_tap(
+        self, code: Function, pointers: Sequence[Pointer], rows: _Rows
+    ) -> Iterator[tuple[list[Pointer], int, Index]]:
+        for number in code.loop(0, rows.tap_count):
+            entry = pointers[-1].retyped(INDEX) + number * (self._height + 1)
+            addresses = [(entry + row).load_pointer(self.dtype) for row in range(self._height)]
+            yield addresses, 1, (entry + self._height).load() if self._phases > 1 else number

@@ -1,0 +1,108 @@
+"""What every kernel is, and how work is cut into tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shohin.backend.codegen.function import Function
+from shohin.backend.codegen.target import Target
+from shohin.backend.codegen.vector import Pointer, Vector
+from shohin.ir.dtypes import is_narrow
+from shohin.runtime.abi import ALIGNMENT
+from shohin.specs import DType
+
+# A task is worth handing to another thread at about this many cycles: a few microseconds.
+SMALLEST_TASK = 8000
+TASKS_PER_THREAD = 8  # So that a thread which starts late leaves the others little to wait for.
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    threads: int
+
+    def task_count(self, cycles: float, most: int) -> int:
+        """How many tasks to cut work of this estimated length into: at least 1, at most `most`."""
+        if self.threads == 1:
+            return 1
+        count = min(int(cycles // SMALLEST_TASK), self.threads * TASKS_PER_THREAD)
+        if count > self.threads:
+            count -= count % self.threads
+        return max(1, min(count, most))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A recipe for one function. Equal recipes share their machine code.
+
+    A kernel sees its buffers as addresses, in the order of `dtypes`, and touches no byte outside
+    its operands and its scratch. It allocates nothing. Tasks may run in any order, on any thread,
+    so no two write the same element and none reads what another writes.
+    """
+
+    machine: Machine
+
+    @property
+    def dtypes(self) -> Sequence[DType]:
+        raise NotImplementedError
+
+    @property
+    def tasks(self) -> int:
+        return 1
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What each thread needs while it runs a task. Its contents start undefined."""
+        return 0
+
+    @property
+    def operations(self) -> int:
+        """The multiplications and additions that profiles credit it with."""
+        return 0
+
+    def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
+        """Write one task. Scratch, if any, is the last pointer, to bytes.
+
+        A kernel of a single task may fail the call with `code.finish_if(condition, 1)`.
+        """
+        raise NotImplementedError
+
+    def source(self) -> str:
+        code = Function(self.machine.target)
+        task, thread, _ = code.arguments
+        dtypes = [register_type(dtype) for dtype in self.dtypes]
+        pointers = [(code.table + number).load_pointer(each) for number, each in enumerate(dtypes)]
+        if self.scratch_bytes:
+            scratch = (code.table + len(pointers)).load_pointer(np.uint8)
+            pointers.append(scratch + thread * round_up(self.scratch_bytes, ALIGNMENT))
+        self.emit(code, pointers, task)
+        return code.text()
+
+
+def register_type(dtype: DType) -> DType:
+    """Narrow types are only ever moved, as unsigned integers of their size."""
+    return np.dtype(f"u{dtype.itemsize}") if is_narrow(dtype) else dtype
+
+
+def divide_up(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def round_up(total: int, size: int) -> int:
+    return divide_up(total, size) * size
+
+
+def even_size(total: int, largest: int, multiple: int = 1) -> int:
+    """The size, at most about `largest`, that cuts `total` into the most equal chunks."""
+    chunks = divide_up(total, max(largest // multiple, 1) * multiple)
+    return round_up(divide_up(total, chunks), multiple)
+
+
+def share(task: Vector, tasks: int, items: int) -> tuple[Vector | int, Vector | int]:
+    """The range of items that falls to one task."""
+    if tasks == 1:
+        return 0, items
+    return task * items // tasks, (task + 1) * items // tasks

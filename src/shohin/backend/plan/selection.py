@@ -1,0 +1,291 @@
+"""Chooses an algorithm for each contraction, window and reduction.
+
+Packing is written as ordinary graph operations. So it folds into a constant where the weight is
+frozen, and where the weight is trained it is a copy that lives only until its layer has run.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shohin import ops
+from shohin.backend.kernels.filter_gradient import Blocking
+from shohin.backend.kernels.kernel import Machine, divide_up, round_up
+from shohin.backend.kernels.reduce import result_columns
+from shohin.backend.kernels.sliding import depthwise_splits
+from shohin.backend.kernels.tile import panel_width
+from shohin.backend.kernels.winograd import filter_matrix
+from shohin.backend.plan import launches
+from shohin.ir.contraction import (
+    Conv,
+    ConvFilterGradient,
+    ConvTranspose,
+    Matmul,
+    padded_for_real,
+)
+from shohin.ir.core import Node, Primitive, TensorType, Value, apply
+from shohin.ir.dtypes import FLOAT32, INT16, INT32, is_float
+from shohin.ir.movement import Transpose
+from shohin.ir.pooling import Pool, PoolGradient
+from shohin.ir.reduction import Reduce
+from shohin.ir.window import Slide, Window
+
+_FEW_CHANNELS = 8  # Below this, a tap is too little work to be worth its own addresses.
+_SMALL_CONVOLUTION = 2**20  # Products. Fewer are so quick that they may as well be exact.
+_LONG_REDUCTION = 32768  # Elements: fewer are not worth a second step.
+
+
+def _pad_axis(x: Value, axis: int, multiple: int) -> Value:
+    pads = [(0, 0)] * x.rank
+    pads[axis] = (0, round_up(x.shape[axis], multiple) - x.shape[axis])
+    return ops.pad_constant(x, pads)
+
+
+def _is_pointwise(window: Window) -> bool:
+    return all(axis == Slide(axis.inputs, axis.inputs, 1, 1, axis.dilation) for axis in window.axes)
+
+
+def _tiles_its_input(axis: Slide) -> bool:
+    return axis == Slide(axis.outputs * axis.size, axis.outputs, axis.size, axis.size)
+
+
+def _merge_taps(x: Value, window: Window, groups: int) -> tuple[Value, Window, int]:
+    """With few channels, pad for real, so that a row of taps is one run of memory.
+
+    Gives the input, the window, and how many taps each of its taps now stands for.
+    """
+    last = window.axes[-1]
+    if groups > 1 or x.shape[-1] >= _FEW_CHANNELS or last.dilation > 1 or last.size == 1:
+        return x, window, 1
+    x, window = padded_for_real(x, window)
+    return x, Window((*window.axes[:-1], replace(window.axes[-1], size=1))), last.size
+
+
+@dataclass(frozen=True)
+class Selection:
+    machine: Machine
+    winograd: bool = True  # Faster, but its transformed filters take up to four times the room.
+
+    def rule(self, operation: Primitive, inputs: list[Value]) -> Value | None:
+        match operation:
+            case Matmul():
+                return self._matmul(*inputs)
+            case Conv() | ConvTranspose():
+                return self._conv(operation, *inputs)
+            case ConvFilterGradient(window, groups):
+                return self._filter_gradient(inputs[0], inputs[1], window, groups)
+            case Pool(function, window):
+                whole = all(a == Slide(a.inputs, 1, a.inputs, a.stride) for a in window.axes)
+                if whole and function == "add":
+                    return ops.reduce(function, inputs[0], range(1, inputs[0].rank - 1), keep=True)
+                result = Node(operation, inputs).output.type
+                return apply(launches.Sliding(result, window, False, function), *inputs)
+            case PoolGradient(window):
+                result = Node(operation, inputs).output.type
+                function = "route" if inputs[1:] else "add"
+                return apply(launches.Sliding(result, window, True, function), *inputs)
+            case Reduce():
+                return self._split_reduction(operation, inputs[0])
+        return None
+
+    def _pack(self, b: Value, leading: int, width: int) -> Value:
+        """[leading..., taps..., depth, columns] -> [leading..., panels, taps..., depth, width]."""
+        group = self.machine.target.products_per_lane(b.dtype)
+        b = _pad_axis(_pad_axis(b, -1, width), -2, group)
+        b = ops.reshape(
+            b, (*b.shape[:-2], b.shape[-2] // group, group, b.shape[-1] // width, width)
+        )
+        last = b.rank - 1
+        return ops.transpose(
+            b, [*range(leading), last - 1, *range(leading, last - 2), last, last - 2]
+        )
+
+    def _matmul(self, a: Value, b: Value) -> Value:
+        result = Node(Matmul(), (a, b)).output.type
+        if a.array is not None and b.array is not None:
+            return apply(Matmul(), a, b)
+        if a.shape[-1] == 1 and is_float(a.dtype):
+            return a * b
+        if a.shape[-2] == 1 and b.array is None and is_float(a.dtype):
+            # Each element of b is used once, so it is read where it lies, along its own rows.
+            if isinstance(b.operation, Transpose) and b.operation.order[-1] != b.rank - 1:
+                return ops.reshape(self._sum(a * ops.move_axis(b, -1, -2), -1), result.shape)
+            return self._sum(ops.move_axis(a, -1, -2) * b, -2)
+        if (
+            a.rank == 2
+            and a.operation == Transpose((1, 0))
+            and b.array is None
+            and is_float(a.dtype)
+        ):
+            # A dense layer's weight gradient. This kernel packs bands, where a matmul packs all b.
+            x, y = (ops.expand_axis(each, 0) for each in (a.node.inputs[0], b))
+            window = Window((Slide(b.shape[0], b.shape[0], 1),))
+            return ops.reshape(self._filter_gradient(x, y, window, 1), result.shape)
+        target = self.machine.target
+        few = a.shape[-2] <= target.lanes(a.dtype) < b.shape[-1] // 8
+        if few and a.array is None and b.array is None and is_float(a.dtype):
+            # Packing b would cost more than the product, so pack a: (a b)' = b' a'.
+            flipped = self._packed_matmul(*(ops.move_axis(each, -1, -2) for each in (b, a)))
+            return ops.move_axis(flipped, -1, -2)
+        return self._packed_matmul(a, b)
+
+    def _sum(self, x: Value, axis: int) -> Value:
+        split = self._split_reduction(Reduce("add", (axis % x.rank,)), x)
+        return split or ops.reduce_sum(x, axis, keep=True)
+
+    def _packed_matmul(self, a: Value, b: Value) -> Value:
+        result, target = Node(Matmul(), (a, b)).output.type, self.machine.target
+        width = panel_width(target, a.dtype, b.shape[-1], 1 if a.shape[-2] == 1 else None)
+        a = _pad_axis(a, -1, target.products_per_lane(a.dtype))
+        packed = self._pack(b, b.rank - 2, width)
+        halves = a.shape[-2] == 1 and b.dtype == INT16 and width % (2 * target.lanes(INT32)) == 0
+        if halves and b.array is not None and b.array.min() >= -128 and b.array.max() < 128:
+            # One row is limited by reading the weights, so keep them as bytes; see Tile._line.
+            lines = ops.reshape(ops.cast(packed, np.int8), (*packed.shape[:-2], 2, -1))
+            packed = ops.move_axis(lines, -1, -2)
+        return apply(launches.PackedMatmul(result, width, b.shape[:-2]), a, packed)
+
+    def _conv(self, operation: Conv | ConvTranspose, x: Value, filters: Value) -> Value:
+        result = Node(operation, (x, filters)).output.type
+        window, groups = operation.window, operation.groups
+        transposed = isinstance(operation, ConvTranspose)
+        if x.array is not None and filters.array is not None:
+            return apply(operation, x, filters)
+        if (
+            groups > 1
+            and filters.shape[-2] == 1
+            and (filters.shape[-1] == groups or not transposed)
+        ):
+            x = self._repeat_channels(x, filters.shape[-1] // groups)
+            return apply(launches.Sliding(result, window, transposed, "weigh"), x, filters)
+        # From here on: [groups, taps..., depth, columns].
+        filters = ops.move_axis(ops.reshape(filters, (*filters.shape[:-1], groups, -1)), -2, 0)
+        if transposed:
+            filters = ops.move_axis(filters, -1, -2)
+        if groups == 1 and _is_pointwise(window):
+            product = self._matmul(
+                ops.reshape(x, (-1, x.shape[-1])), ops.reshape(filters, filters.shape[-2:])
+            )
+            return ops.reshape(product, result.shape)
+        if transposed and groups == 1 and all(_tiles_its_input(axis) for axis in window.axes):
+            return self._upsample(result, x, filters, window)
+        if transposed and all(axis.stride == 1 for axis in window.axes):
+            filters = ops.slice(filters, [slice(None), *[slice(None, None, -1)] * len(window.axes)])
+            mirrored = [
+                replace(a, inputs=a.outputs, outputs=a.inputs, before=a.span - 1 - a.before)
+                for a in window.axes
+            ]
+            window, transposed = Window(tuple(mirrored)), False
+        if groups == 1 and (order := self._winograd_order(x, filters, window)):
+            return self._winograd(result, x, filters, window, order)
+        return self._direct(result, x, filters, window, transposed)
+
+    def _upsample(self, result: TensorType, x: Value, filters: Value, window: Window) -> Value:
+        """Where windows do not overlap, each pixel makes its own patch, in one matrix product."""
+        rank, depth = len(window.axes), x.shape[-1]
+        by_depth = ops.reshape(ops.move_axis(filters, -2, 0), (depth, -1))
+        patches = self._matmul(ops.reshape(x, (-1, depth)), by_depth)
+        patches = ops.reshape(patches, (*x.shape[:-1], *window.size, -1))
+        pairs = [each for axis in range(1, rank + 1) for each in (axis, axis + rank)]
+        return ops.reshape(ops.transpose(patches, [0, *pairs, -1]), result.shape)
+
+    def _repeat_channels(self, x: Value, times: int) -> Value:
+        if times == 1:
+            return x
+        return ops.reshape(
+            ops.broadcast(ops.expand_axis(x, -1), (*x.shape, times)), (*x.shape[:-1], -1)
+        )
+
+    def _direct(
+        self, result: TensorType, x: Value, filters: Value, window: Window, transposed: bool
+    ) -> Value:
+        groups, target = filters.shape[0], self.machine.target
+        pair = target.products_per_lane(x.dtype)
+        if filters.shape[-2] % pair:
+            by_group = _pad_axis(ops.reshape(x, (*x.shape[:-1], groups, -1)), -1, pair)
+            x, filters = ops.reshape(by_group, (*x.shape[:-1], -1)), _pad_axis(filters, -2, pair)
+        depth = filters.shape[-2]
+        if not transposed:
+            x, window, merged = _merge_taps(x, window, groups)
+            depth *= merged
+        width = panel_width(target, x.dtype, filters.shape[-1])
+        launch = launches.PackedConv(result, window, groups, depth, width, transposed)
+        return apply(launch, x, self._pack(filters, 1, width))
+
+    def _winograd_order(self, x: Value, filters: Value, window: Window) -> int:
+        """The cell size with the lowest estimated time, or 0 for the direct convolution."""
+        plain = all((a.size, a.stride, a.dilation) == (3, 1, 1) for a in window.axes)
+        depth, columns = filters.shape[-2:]
+        if not (self.winograd and plain and len(window.axes) == 2 and x.dtype == FLOAT32):
+            return 0
+        products = x.shape[0] * math.prod(window.outputs) * filters.size
+        if min(depth, columns) < _FEW_CHANNELS or products < _SMALL_CONVOLUTION:
+            return 0
+        lanes = self.machine.target.lanes(FLOAT32)
+        vectors = depth * divide_up(columns, lanes)  # Of one tap of the filters.
+
+        def cycles(order: int) -> float:
+            cells = x.shape[0] * math.prod(divide_up(n, order or 1) for n in window.outputs)
+            points = (order + 2) ** 2 if order else 9
+            # Filters come from memory at about 6 bytes a cycle, partly behind the arithmetic.
+            arithmetic, fetching = cells * points * vectors / 2, points * vectors * lanes * 4 / 6
+            total = max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching)
+            if order:
+                total += (
+                    cells * points * (divide_up(depth, lanes) + divide_up(columns, lanes)) * 3.5
+                )
+                total += 0 if filters.array is not None else points * vectors * 5 + fetching
+            return total
+
+        return min((0, 2, 4), key=cycles)
+
+    def _winograd(
+        self, result: TensorType, x: Value, filters: Value, window: Window, order: int
+    ) -> Value:
+        width = panel_width(self.machine.target, FLOAT32, filters.shape[-1])
+        taps = ops.reshape(self._pack(filters, 1, width), (-1, 9, filters.shape[-2] * width))
+        points = self._matmul(ops.constant(filter_matrix(order)[None]), taps)
+        return apply(launches.Winograd(result, window, order, width), x, points)
+
+    def _filter_gradient(self, x: Value, y: Value, window: Window, groups: int) -> Value:
+        shape = (*window.size, x.shape[-1] // groups, y.shape[-1])
+        if x.array is not None and y.array is not None:
+            return apply(ConvFilterGradient(window, groups), x, y)
+        if groups > 1 and shape[-2] == 1:
+            x = self._repeat_channels(x, y.shape[-1] // groups)
+            splits = depthwise_splits(self.machine, x.shape[0], window, x.shape[-1])
+            parts = apply(launches.DepthwiseGradient(window, splits), x, y)
+        else:
+            if _is_pointwise(window):
+                x, y = (ops.reshape(each, (1, -1, each.shape[-1])) for each in (x, y))
+                window = Window((Slide(x.shape[1], x.shape[1], 1),))
+            x, window, merged = _merge_taps(x, window, groups)
+            sizes = (window.tap_count, shape[-2] * merged, y.shape[-1] // groups)
+            blocking = Blocking.choose(self.machine, x.dtype, y.size // y.shape[-1], groups, sizes)
+            result = TensorType((blocking.splits, *sizes[:2], y.shape[-1]), x.dtype)
+            parts = apply(launches.FilterGradient(result, window, groups, blocking), x, y)
+        return ops.reshape(ops.reduce_sum(parts, 0), shape)
+
+    def _split_reduction(self, operation: Reduce, x: Value) -> Value | None:
+        """Reduce a long run of axes in parts: threads can share them, and sums lose less."""
+        first, last = operation.axes[0], operation.axes[-1]
+        length = math.prod(x.shape[first : last + 1])
+        kept = math.prod(n for axis, n in enumerate(x.shape) if axis not in operation.axes)
+        if kept * length != x.size or x.size < _LONG_REDUCTION:
+            return None
+        columns = result_columns(x.shape, operation.axes)
+        rows = kept // columns
+        if rows >= 8 and length * columns < _LONG_REDUCTION * 4:
+            return None
+        # A part should be read once from the cache that it fits, however many columns it has.
+        shortest = 16 if columns >= 256 else 64  # A processor prefetches only so many rows at once.
+        most = min(length // shortest, length * columns // (_LONG_REDUCTION // 4))
+        parts = max((n for n in range(1, min(most, 1024) + 1) if length % n == 0), default=1)
+        if parts == 1:
+            return None
+        partial = ops.reduce(operation.function, ops.reshape(x, (rows, parts, -1, columns)), 2)
+        shape = Node(operation, (x,)).output.shape
+        return ops.reshape(ops.reduce(operation.function, partial, 1), shape)

@@ -1,0 +1,193 @@
+"""Decoding an image of any kind to 8-bit pixels of one size, in little memory."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+
+from shohin.data.foreign import why_unreadable
+from shohin.errors import InputError, ShohinError
+from shohin.runtime.memory import libc
+from shohin.specs import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# HEIC and the like are listed so that such photos are reported as unreadable, not passed over.
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".jxl"),
+}
+# The first five need only small plugins; Pillow loads all the others if it gets past them.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+
+
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _SUFFIXES
+
+
+def load_decoders() -> None:
+    """Import what decoding needs, so that a memory plan made afterwards counts it."""
+    from PIL import Image
+
+    Image.preinit()
+
+
+def release_memory() -> None:
+    """Hand freed memory back: glibc keeps tens of megabytes after a large photo."""
+    trim = getattr(libc, "malloc_trim", None)
+    if trim is not None:
+        trim(0)
+
+
+def decode(
+    path: Path,
+    channels: int,
+    size: tuple[int, int] | None,
+    announce: Callable[[int], None] | None = None,
+) -> Array:
+    """The file's pixels as [height, width, channels], upright and resized to (height, width).
+
+    `announce` is told how many bytes decoding will take, before it takes them.
+    """
+    from PIL import UnidentifiedImageError
+
+    try:
+        # Given a path, Pillow maps uncompressed files, and then garbles a rotated TIFF.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            image, needed = _open(file, size)
+            if announce is not None:
+                announce(needed)
+            return pixels(image, channels, size)
+    except ShohinError:
+        raise
+    except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks the last format.
+        problem = why_unreadable(path, f"it is none of {', '.join(_FORMATS)}")
+    except Exception as error:  # Pillow's plugins raise many kinds of error for damaged files.
+        problem = getattr(error, "strerror", None) or str(error)
+    raise InputError(f"cannot read the image {path}: {problem}")
+
+
+def pixels(image: Image, channels: int, size: tuple[int, int] | None) -> Array:
+    from PIL import Image
+
+    image = _upright(image)
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bits(image)
+    if image.has_transparency_data and channels != 4:
+        # Transparent pixels hold arbitrary colours, so show them as a viewer does: on white.
+        colours = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(colours, mask=colours)
+    mode = _MODES[channels]
+    if image.mode not in ("L", mode):  # Grey is widened after resizing, which is cheaper.
+        image = image.convert(mode)
+    if size is not None:
+        image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
+    if image.mode != mode:
+        image = image.convert(mode)
+    return np.asarray(image).reshape(image.height, image.width, channels)
+
+
+def resized(array: Array, channels: int, size: tuple[int, int] | None) -> Array:
+    """8-bit pixels of [height, width, 1, 3 or 4], brought to these channels and this size."""
+    if array.shape[2] == channels and size in (None, array.shape[:2]):
+        return array
+    from PIL import Image
+
+    return pixels(Image.fromarray(array[..., 0] if array.shape[2] == 1 else array), channels, size)
+
+
+def _open(file: IO[bytes], size: tuple[int, int] | None) -> tuple[Image, int]:
+    """The image, not yet decoded, and the bytes that decoding it will take."""
+    from PIL import Image, JpegImagePlugin
+
+    limit = None
+    try:
+        image = Image.open(file, formats=_FORMATS)
+    except Image.DecompressionBombError:
+        # Phones take photos beyond Pillow's limit, but a JPEG need not be decoded at full size.
+        file.seek(0)
+        if file.read(2) != b"\xff\xd8":
+            raise
+        file.seek(0)
+        image, limit = JpegImagePlugin.JpegImageFile(file), 8 * (Image.MAX_IMAGE_PIXELS or 0)
+    width, height = image.size
+    if size is not None:
+        # JPEG can decode at down to an eighth of its size. Stopping at twice the size
+        # needed leaves the result within rounding of a full decode and resize.
+        image.draft(None, (2 * max(size), 2 * max(size)))
+    needed = _decoding_bytes(image, width * height)
+    if limit is not None and needed > limit:
+        raise ValueError(f"{width} x {height} pixels are too many; scale it down")
+    return image, needed
+
+
+def _upright(image: Image) -> Image:
+    """Not ImageOps.exif_transpose, which writes the other tags again and fails on odd ones."""
+    from PIL import Image
+
+    image.load()  # A TIFF turns itself as it loads.
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    except SyntaxError:  # Damaged tags, which viewers pass over too.
+        turn = None
+    return image if turn is None else image.transpose(Image.Transpose[turn])
+
+
+def _eight_bits(image: Image) -> Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    from PIL import Image
+
+    deep = np.asarray(image)
+    white = 1.0 if deep.dtype.kind == "f" else 65535.0
+    if not (deep.min() >= 0 and deep.max() <= white):
+        raise ValueError(f"its pixels are outside 0..{white:g}")
+    if 1 < deep.max() <= 255:
+        _warn_of_darkness()
+    scaled = deep.astype(np.float32)
+    scaled *= 255 / white
+    eight = Image.fromarray(np.rint(scaled, out=scaled).astype(np.uint8))
+    if "transparency" in image.info:
+        eight.putalpha(Image.fromarray(deep != image.info["transparency"]))
+    return eight
+
+
+@cache  # Once, not for every image in every epoch.
+def _warn_of_darkness() -> None:
+    logging.getLogger("shohin").warning(
+        "a 16-bit image has no pixel above 255 of 65535, so it is black; "
+        "if it holds 8-bit values, save it as an 8-bit image"
+    )
+
+
+def _decoding_bytes(image: Image, stored_pixels: int) -> int:
+    """An upper bound. Pillow keeps four bytes a pixel, and each conversion makes a copy."""
+    copies = 2  # The decoded image, and its first resizing pass or a change of mode.
+    if image.mode not in ("L", "RGB") or image.has_transparency_data:
+        copies += 2
+    if image.format not in ("JPEG", "MPO", "PNG", "BMP", "PPM"):
+        copies += 3  # These libraries decode into buffers of their own.
+    if "exif" in image.info:
+        copies += 1
+    # A progressive JPEG keeps every coefficient at full size, however small the result.
+    coefficients = 2 * len(image.getbands()) * stored_pixels if "progressive" in image.info else 0
+    return 4 * copies * image.width * image.height + coefficients

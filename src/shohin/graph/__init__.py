@@ -1,1 +1,0 @@
-"""The intermediate representation. `ops` is the builder; `core` has the data structures."""

@@ -1,0 +1,286 @@
+"""Primitives that move elements without computing."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shohin.ir.core import Node, Primitive, TensorType, Value, apply, full
+from shohin.ir.shapes import broadcast_shape, normal_axis, replaced, require
+from shohin.specs import Array, Shape
+
+
+@dataclass(frozen=True)
+class Reshape(Primitive):
+    shape: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(
+            math.prod(self.shape) == x.size, f"cannot reshape {list(x.shape)} to {list(self.shape)}"
+        )
+        return TensorType(self.shape, x.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
+        return reshape(cotangent, node.inputs[0].shape)
+
+
+@dataclass(frozen=True)
+class Transpose(Primitive):
+    order: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(tuple(x.shape[axis] for axis in self.order), x.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.order)
+
+    def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
+        return transpose(cotangent, inverse_order(self.order))
+
+
+@dataclass(frozen=True)
+class Broadcast(Primitive):
+    shape: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(
+            len(x.shape) == len(self.shape) and broadcast_shape(x.shape, self.shape) == self.shape,
+            f"cannot broadcast {list(x.shape)} to {list(self.shape)}",
+        )
+        return TensorType(self.shape, x.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shape)
+
+    def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
+        return cotangent
+
+
+def _lattice(starts: Shape, steps: Shape, counts: Shape) -> tuple[builtins.slice, ...]:
+    return tuple(
+        builtins.slice(start, stop if (stop := start + step * count) >= 0 else None, step)
+        for start, step, count in zip(starts, steps, counts, strict=True)
+    )
+
+
+def _require_inside(starts: Shape, steps: Shape, counts: Shape, whole: Shape) -> None:
+    require(len(starts) == len(steps) == len(counts) == len(whole), "a slice has the wrong rank")
+    for start, step, count, extent in zip(starts, steps, counts, whole, strict=True):
+        require(
+            count == 0
+            or (step and 0 <= start < extent and 0 <= start + step * (count - 1) < extent),
+            f"{count} elements from {start} in steps of {step} leave an axis of {extent}",
+        )
+
+
+@dataclass(frozen=True)
+class Slice(Primitive):
+    """y[i] = x[starts + i * steps]. Steps may be negative."""
+
+    starts: Shape
+    steps: Shape
+    shape: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        _require_inside(self.starts, self.steps, self.shape, x.shape)
+        return TensorType(self.shape, x.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        return x[_lattice(self.starts, self.steps, self.shape)]
+
+    def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
+        return apply(Pad(self.starts, self.steps, node.inputs[0].shape), cotangent)
+
+
+@dataclass(frozen=True)
+class Pad(Primitive):
+    """y[starts + i * steps] = x[i], and `fill` elsewhere: the adjoint of Slice."""
+
+    starts: Shape
+    steps: Shape
+    shape: Shape
+    fill: float = 0
+
+    def infer(self, x: TensorType) -> TensorType:
+        _require_inside(self.starts, self.steps, x.shape, self.shape)
+        return TensorType(self.shape, x.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        result = np.full(self.shape, self.fill, x.dtype)
+        result[_lattice(self.starts, self.steps, x.shape)] = x
+        return result
+
+    def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
+        return apply(Slice(self.starts, self.steps, node.inputs[0].shape), cotangent)
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+    def infer(self, *parts: TensorType) -> TensorType:
+        return _joined(parts, self.axis)
+
+    def evaluate(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+    def gradients(
+        self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]
+    ) -> Sequence[Value | None]:
+        (cotangent,) = cotangents
+        assert cotangent is not None
+        return split(cotangent, self.axis, [part.shape[self.axis] for part in node.inputs])
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Primitive):
+    """The identity. Work that depends on it is neither shared with earlier work nor moved there."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+
+def _joined(parts: Sequence[TensorType], axis: int) -> TensorType:
+    first = parts[0]
+    for part in parts:
+        require(
+            part.dtype == first.dtype
+            and len(part.shape) == len(first.shape)
+            and replaced(part.shape, axis) == replaced(first.shape, axis),
+            f"cannot join {first} and {part} along axis {axis}",
+        )
+    total = sum(part.shape[axis] for part in parts)
+    return TensorType(replaced(first.shape, axis, total), first.dtype)
+
+
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """One extent may be -1."""
+    target = tuple(int(extent) for extent in shape)
+    if target.count(-1) == 1:
+        rest = -math.prod(target)
+        require(
+            rest > 0 and x.size % rest == 0, f"cannot reshape {list(x.shape)} to {list(target)}"
+        )
+        target = replaced(target, target.index(-1), x.size // rest)
+    if isinstance(x.operation, Reshape):
+        x = x.node.inputs[0]
+    return x if target == x.shape else apply(Reshape(target), x)
+
+
+def transpose(x: Value, order: Sequence[int]) -> Value:
+    axes = tuple(normal_axis(axis, x.rank) for axis in order)
+    require(sorted(axes) == list(range(x.rank)), f"{list(order)} is no order of {x.rank} axes")
+    if isinstance(x.operation, Transpose):
+        axes = tuple(x.operation.order[axis] for axis in axes)
+        x = x.node.inputs[0]
+    return x if axes == tuple(range(x.rank)) else apply(Transpose(axes), x)
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(normal_axis(destination, x.rank), order.pop(normal_axis(source, x.rank)))
+    return transpose(x, order)
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    """Add leading axes of one element."""
+    return x if x.rank >= rank else reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+
+def expand_axis(x: Value, axis: int) -> Value:
+    axis = normal_axis(axis, x.rank + 1)
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def along_axis(vector: Value, axis: int, rank: int) -> Value:
+    """Shape a vector so that it broadcasts along one axis of a tensor of this rank."""
+    return reshape(vector, replaced((1,) * rank, normal_axis(axis, rank), vector.size))
+
+
+def broadcast(x: Value, shape: Sequence[int]) -> Value:
+    target = tuple(int(extent) for extent in shape)
+    x = with_rank(x, len(target))
+    return x if x.shape == target else apply(Broadcast(target), x)
+
+
+def slice(x: Value, slices: Sequence[builtins.slice]) -> Value:
+    """x[slices], by Python's rules. Missing trailing axes are taken whole."""
+    require(len(slices) <= x.rank, f"{len(slices)} slices of a tensor of rank {x.rank}")
+    require(all(each.step != 0 for each in slices), "a slice's step is zero")
+    ranges = [range(extent) for extent in x.shape]
+    ranges[: len(slices)] = [whole[part] for whole, part in zip(ranges, slices, strict=False)]
+    starts = tuple(each.start for each in ranges)
+    steps = tuple(each.step if len(each) > 1 else 1 for each in ranges)
+    shape = tuple(len(each) for each in ranges)
+    if shape == x.shape and all(step == 1 for step in steps):
+        return x
+    return apply(Slice(starts, steps, shape), x)
+
+
+def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+    whole = [builtins.slice(None)] * normal_axis(axis, x.rank)
+    return slice(x, [*whole, builtins.slice(start, stop, step)])
+
+
+def flip(x: Value, axis: int) -> Value:
+    return slice_axis(x, axis, None, None, -1)
+
+
+def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    extent = x.shape[normal_axis(axis, x.rank)]
+    require(
+        sum(sizes) == extent and min(sizes, default=0) >= 0,
+        f"cannot split an axis of {extent} into {list(sizes)}",
+    )
+    stops = np.cumsum(sizes).tolist()
+    return [slice_axis(x, axis, stop - size, stop) for size, stop in zip(sizes, stops, strict=True)]
+
+
+def pad_constant(x: Value, pads: Sequence[tuple[int, int]], fill: float = 0) -> Value:
+    """Pad each axis by (before, after). Negative amounts crop."""
+    require(len(pads) == x.rank, f"{len(pads)} pairs of pads for a tensor of rank {x.rank}")
+    triples = [(int(low), int(high), n) for (low, high), n in zip(pads, x.shape, strict=True)]
+    shape = tuple(low + extent + high for low, high, extent in triples)
+    x = slice(
+        x, [builtins.slice(max(-low, 0), max(n + min(high, 0), 0)) for low, high, n in triples]
+    )
+    if x.size == 0:
+        return full(shape, fill, x.dtype)
+    starts = tuple(max(low, 0) for low, _, _ in triples)
+    return x if shape == x.shape else apply(Pad(starts, (1,) * x.rank, shape, fill), x)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    require(parts, "nothing to concatenate")
+    axis = normal_axis(axis, parts[0].rank)
+    joined = _joined([part.type for part in parts], axis)
+    filled = [part for part in parts if part.size]
+    if not filled:
+        return full(joined.shape, 0, joined.dtype)
+    return filled[0] if len(filled) == 1 else apply(Concat(axis), *filled)
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat([expand_axis(part, axis) for part in parts], axis)
+
+
+def tile(x: Value, repeats: Sequence[int]) -> Value:
+    require(len(repeats) == x.rank, f"{len(repeats)} repeats for a tensor of rank {x.rank}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spread = reshape(x, [each for extent in x.shape for each in (1, extent)])
+    repeated = broadcast(spread, [each for pair in pairs for each in pair])
+    return reshape(repeated, [count * extent for count, extent in pairs])
