@@ -3,6 +3,7 @@
 `python -m tests.random_graphs SEED 1` shrinks a failure.
 """
 
+import numpy as np
 import pytest
 
 from shohin.ir.core import Primitive
@@ -31,7 +32,7 @@ def operations(graph):
 
 def primitives(kind):
     subclasses = kind.__subclasses__()
-    if not subclasses and kind.__module__.startswith("shohin.graph."):
+    if not subclasses and kind.__module__.startswith("shohin.ir."):
         yield kind
     for each in subclasses:
         yield from primitives(each)
@@ -47,6 +48,23 @@ def test_the_tolerances_catch_a_small_error_in_most_results():
         complaint([expected * expected.dtype.type(1.003)], [(expected, tolerance)]) is not None
         for seed in SEEDS
         for expected, tolerance in expectations(random_case(seed))
-        if expected.dtype == "f4" and expected.any()
+        if expected.dtype == "f4" and expected[np.isfinite(expected)].any()
     ]
     assert sum(caught) > 0.9 * len(caught)
+
+
+def test_nan_and_infinity_are_judged():
+    judged = [
+        (expected, tolerance)
+        for seed in SEEDS[:100]
+        for expected, tolerance in expectations(random_case(seed))
+        if expected.dtype == "f4" and tolerance and not np.isfinite(expected).all()
+    ]
+    assert len(judged) >= 10
+    for expected, tolerance in judged:
+        finite = np.isfinite(expected)
+        lost, spread = np.where(finite, expected, 0), np.where(finite, np.nan, expected)
+        swapped = np.where(finite, expected, np.where(np.isnan(expected), np.inf, -expected))
+        assert complaint([expected], [(expected, tolerance)]) is None
+        for wrong in (lost, swapped, spread) if finite.any() else (lost, swapped):
+            assert complaint([wrong], [(expected, tolerance)])

@@ -42,7 +42,7 @@ class Builder:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.values, self.inputs, self.variables = [], {}, {}
-        self.depth = 0
+        self.depth, self.has_convolution = 0, False
         # A network is mostly layers on images, large enough for Winograd and full register tiles.
         self.is_network = self.chance(0.2)
         self.only_floats = self.chance(0.85 if self.is_network else 0.4)
@@ -257,6 +257,7 @@ class Builder:
         return ops.window(spatial, sizes, strides, dilations, pads, self.choose(["floor", "ceil"]))
 
     def step_conv(self):
+        self.has_convolution = True
         x = self.number(self.choose([3, 4, 4]))
         if not self.only_floats and self.chance(0.3):
             x = ops.cast(x, np.int16)
@@ -378,6 +379,20 @@ class Builder:
         except UnsupportedError:  # While and Barrier have no gradient.
             return {}
 
+    def spoil_inputs(self):
+        """Put NaN and infinities among the inputs, unless the graph may hold a convolution.
+
+        There the method decides how far they spread: padding multiplies them by zero, and
+        Winograd's transforms carry them to every pixel of a tile.
+        """
+        if self.has_convolution:
+            return
+        for value, array in self.inputs.items():
+            if array.dtype in ("f4", "f8") and array.size:
+                self.inputs[value] = spoiled = array.copy()
+                places = self.random.integers(array.size, size=2)
+                spoiled.flat[places] = self.random.choice([np.nan, np.inf, -np.inf], 2)
+
 
 def random_case(seed):
     builder = Builder(seed)
@@ -397,6 +412,8 @@ def random_case(seed):
             elif is_float(variable.dtype) and builder.chance(0.5):
                 source = builder.choose([builder.pick(), *builder.variables])
                 updates[variable.operation.name] = builder.coerce(source, variable)
+    if builder.chance(0.4):
+        builder.spoil_inputs()
     variables = {value.operation.name: array for value, array in builder.variables.items()}
     graph = Graph(tuple(builder.inputs), tuple(outputs), updates)
     return Case(graph, list(builder.inputs.values()), variables)

@@ -50,6 +50,15 @@ def _disturbed_meaning(case, trial):
         return interpret(case.graph, case.arguments, case.variables)
 
 
+def _distances(found, wanted):
+    """Element by element. NaN and each infinity are at 0 from themselves, and far from the rest."""
+    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
+    with np.errstate(all="ignore"):
+        apart = np.abs(found - wanted)
+    return np.where(same, 0, np.where(np.isnan(apart), np.inf, apart))
+
+
 def expectations(case):
     """Each result's meaning and tolerance. The tolerance is None if rounding decides the result."""
     found = []
@@ -62,10 +71,8 @@ def expectations(case):
                 found.append((expected, 0 if steady else None))
                 continue
             wide = expected.astype(np.float64)
-            spread = np.max(
-                [np.abs(each.astype(np.float64) - wide).max(initial=0) for each in others]
-            )
-            largest = np.abs(wide).max(initial=0)
+            spread = max(_distances(each, wide).max(initial=0) for each in others)
+            largest = np.abs(wide[np.isfinite(wide)]).max(initial=0)
             steady = largest < 1e30 and spread <= 0.02 * largest
             floor = 1e-14 if expected.dtype == np.float64 else 1e-6
             found.append((expected, 2 * spread + floor * (largest + 0.1) if steady else None))
@@ -78,7 +85,7 @@ def complaint(results, expected):
         if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             return f"result {number} is {found.dtype}{found.shape}"
         if tolerance:
-            wrong = ~(np.abs(found.astype(np.float64) - wanted.astype(np.float64)) <= tolerance)
+            wrong = _distances(found, wanted) > tolerance
         else:
             wrong = (found != wanted) & (tolerance is not None)
         if wrong.any():
