@@ -53,6 +53,9 @@ class Matmul(Primitive):
             return matmul(cotangent, move_axis(b, -1, -2))
         return matmul(move_axis(a, -1, -2), cotangent)
 
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return None if axis == node.output.rank - 1 - position else axis
+
 
 @dataclass(frozen=True)
 class _Convolution(Primitive):
@@ -103,6 +106,9 @@ class Conv(_Convolution):
             return conv_transpose(cotangent, weights, self.window, self.groups)
         return _contract(ConvFilterGradient(self.window, self.groups), x, cotangent)
 
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return 0 if position == axis == 0 else None
+
 
 @dataclass(frozen=True)
 class ConvTranspose(_Convolution):
@@ -126,6 +132,9 @@ class ConvTranspose(_Convolution):
         if position == 0:
             return conv(cotangent, weights, self.window, self.groups)
         return _contract(ConvFilterGradient(self.window, self.groups), cotangent, y)
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return 0 if position == axis == 0 else None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -70,6 +70,49 @@ class Primitive:
             self.gradient(node, cotangent, position) if wanted[position] else None
             for position in reversed(range(len(wanted)))
         ][::-1]
+
+    # The rules for axes. None is always a safe answer, and costs only speed.
+
+    def stacked(self, size: int) -> Primitive | None:
+        """The operation for `size` sets of inputs at once, stacked along a new first axis."""
+        return None
+
+    def in_order(self, order: tuple[int, ...]) -> Primitive | None:
+        """What does to x that which this does to transpose(x, order)."""
+        return None
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        """The result's axis that an input's axis becomes, if its positions are never mixed."""
+        return None
+
+
+class Pointwise(Primitive):
+    """Each element of the result comes from the elements at the same place."""
+
+    def stacked(self, size: int) -> Primitive:
+        return self
+
+    def in_order(self, order: tuple[int, ...]) -> Primitive:
+        return self
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int:
+        return axis
+
+
+@dataclass(frozen=True)
+class AlongAxis(Primitive):
+    """Works along one axis, and leaves the others as they are."""
+
+    axis: int
+
+    def stacked(self, size: int) -> Primitive | None:
+        return replace(self, axis=self.axis + 1)
+
+    def in_order(self, order: tuple[int, ...]) -> Primitive | None:
+        return replace(self, axis=order[self.axis])
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return None if axis == self.axis else axis
 
 
 @dataclass(frozen=True, eq=False)

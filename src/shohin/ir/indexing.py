@@ -15,6 +15,7 @@ import numpy as np
 from shohin.errors import InputError
 from shohin.ir.core import (
     Node,
+    Pointwise,
     Primitive,
     TensorType,
     Value,
@@ -32,7 +33,7 @@ from shohin.specs import Array, Shape
 
 
 @dataclass(frozen=True)
-class CheckIndex(Primitive):
+class CheckIndex(Pointwise):
     """Fail unless -extent <= index < extent. Negative indices come out counted from the end."""
 
     extent: int
@@ -68,6 +69,14 @@ class Gather(Primitive):
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         x, indices = node.inputs
         return _scatter(zeros_like(x), indices, cotangent, self.axis, "add")
+
+    def in_order(self, order: tuple[int, ...]) -> Primitive:
+        return Gather(order[self.axis])
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        if position == 1:
+            return self.axis
+        return None if axis == self.axis else axis
 
 
 @dataclass(frozen=True)

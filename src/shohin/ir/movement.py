@@ -5,11 +5,11 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shohin.ir.core import Node, Primitive, TensorType, Value, apply, full
+from shohin.ir.core import AlongAxis, Node, Primitive, TensorType, Value, apply, full
 from shohin.ir.shapes import broadcast_shape, normal_axis, replaced, require
 from shohin.specs import Array, Shape
 
@@ -30,6 +30,9 @@ class Reshape(Primitive):
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         return reshape(cotangent, node.inputs[0].shape)
 
+    def stacked(self, size: int) -> Primitive:
+        return Reshape((size, *self.shape))
+
 
 @dataclass(frozen=True)
 class Transpose(Primitive):
@@ -43,6 +46,12 @@ class Transpose(Primitive):
 
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         return transpose(cotangent, inverse_order(self.order))
+
+    def stacked(self, size: int) -> Primitive:
+        return Transpose((0, *(axis + 1 for axis in self.order)))
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int:
+        return self.order.index(axis)
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,12 @@ class Broadcast(Primitive):
 
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         return cotangent
+
+    def stacked(self, size: int) -> Primitive:
+        return Broadcast((size, *self.shape))
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int:
+        return axis
 
 
 def _lattice(starts: Shape, steps: Shape, counts: Shape) -> tuple[builtins.slice, ...]:
@@ -81,12 +96,30 @@ def _require_inside(starts: Shape, steps: Shape, counts: Shape, whole: Shape) ->
 
 
 @dataclass(frozen=True)
-class Slice(Primitive):
-    """y[i] = x[starts + i * steps]. Steps may be negative."""
-
+class _Lattice(Primitive):
     starts: Shape
     steps: Shape
     shape: Shape
+
+    def stacked(self, size: int) -> Primitive:
+        starts, steps = (0, *self.starts), (1, *self.steps)
+        return replace(self, starts=starts, steps=steps, shape=(size, *self.shape))
+
+    def in_order(self, order: tuple[int, ...]) -> Primitive:
+        starts, steps, shape = (
+            tuple(each[axis] for axis in inverse_order(order))
+            for each in (self.starts, self.steps, self.shape)
+        )
+        return replace(self, starts=starts, steps=steps, shape=shape)
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        whole = self.shape[axis] == node.inputs[0].shape[axis] and self.steps[axis] == 1
+        return axis if whole else None
+
+
+@dataclass(frozen=True)
+class Slice(_Lattice):
+    """y[i] = x[starts + i * steps]. Steps may be negative."""
 
     def infer(self, x: TensorType) -> TensorType:
         _require_inside(self.starts, self.steps, self.shape, x.shape)
@@ -100,12 +133,9 @@ class Slice(Primitive):
 
 
 @dataclass(frozen=True)
-class Pad(Primitive):
+class Pad(_Lattice):
     """y[starts + i * steps] = x[i], and `fill` elsewhere: the adjoint of Slice."""
 
-    starts: Shape
-    steps: Shape
-    shape: Shape
     fill: float = 0
 
     def infer(self, x: TensorType) -> TensorType:
@@ -122,9 +152,7 @@ class Pad(Primitive):
 
 
 @dataclass(frozen=True)
-class Concat(Primitive):
-    axis: int
-
+class Concat(AlongAxis):
     def infer(self, *parts: TensorType) -> TensorType:
         return _joined(parts, self.axis)
 

@@ -61,6 +61,9 @@ class Pool(Primitive):
         winners = apply(Pool("winner", self.window), node.inputs[0])
         return apply(PoolGradient(self.window), cotangent, winners)
 
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return 0 if position == axis == 0 else None
+
 
 @dataclass(frozen=True)
 class PoolGradient(Primitive):

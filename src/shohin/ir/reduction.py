@@ -60,6 +60,15 @@ class Reduce(Primitive):
         winners = cast(elementwise("equal", x, node.output), x.dtype)
         return winners * (cotangent / reduce_sum(winners, self.axes, keep=True))
 
+    def stacked(self, size: int) -> Primitive:
+        return Reduce(self.function, tuple(axis + 1 for axis in self.axes))
+
+    def in_order(self, order: tuple[int, ...]) -> Primitive:
+        return Reduce(self.function, tuple(sorted(order[axis] for axis in self.axes)))
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return None if axis in self.axes else axis
+
 
 @dataclass(frozen=True)
 class Cumulative(Primitive):
@@ -88,6 +97,12 @@ class Cumulative(Primitive):
         before = cumulative("add", cotangent * node.output, self.axis, reverse=True)
         return where(first, at_first, where(zeros > 0, 0, before / where(zero, 1, x)))
 
+    def stacked(self, size: int) -> Primitive:
+        return Cumulative(self.function, self.axis + 1)
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return None if axis == self.axis else axis
+
 
 @dataclass(frozen=True)
 class Argsort(Primitive):
@@ -103,6 +118,12 @@ class Argsort(Primitive):
             return np.argsort(x, -1, kind="stable").astype(np.int64)
         backwards = np.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1]
         return np.asarray(x.shape[-1] - 1 - backwards, np.int64)
+
+    def stacked(self, size: int) -> Primitive:
+        return self
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return axis if axis < node.output.rank - 1 else None
 
 
 def _kept(shape: Shape, axes: Sequence[int]) -> Shape:
