@@ -1,4 +1,5 @@
 import shutil
+import struct
 
 import numpy as np
 import pytest
@@ -47,6 +48,30 @@ def test_every_kind_of_image_gives_the_same_pixels(tmp_path, name, image, pixels
     image.save(tmp_path / name)
     found = feed(3, 8, 12).convert(tmp_path / name)
     assert_allclose(found, expected(pixels), atol=(levels + 0.01) / 255)
+
+
+def tiff(levels, bits, order, white_is_zero):
+    """A grey TIFF in one strip, laid out as the specification has it."""
+    if bits == 12:
+        digits = np.unpackbits(levels.astype(">u2").view("u1").reshape(-1, 2), axis=1)
+        strip = np.packbits(digits[:, 4:]).tobytes()
+    else:
+        strip = levels.astype(order + {8: "u1", 16: "u2", 32: "f4"}[bits]).tobytes()
+    height, width = levels.shape
+    tags = {256: width, 257: height, 258: bits, 259: 1, 262: int(not white_is_zero), 273: 8}
+    tags |= {277: 1, 278: height, 279: len(strip), 339: 3 if bits == 32 else 1}
+    entries = b"".join(struct.pack(order + "HHIHxx", tag, 3, 1, n) for tag, n in tags.items())
+    start = (b"II" if order == "<" else b"MM") + struct.pack(order + "HI", 42, 8 + len(strip))
+    return start + strip + struct.pack(order + "H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("white_is_zero", [False, True])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(("bits", "white"), [(8, 255), (12, 4095), (16, 65535), (32, 1.0)])
+def test_a_tiff_has_its_own_depth_and_polarity(tmp_path, bits, white, order, white_is_zero):
+    levels = (255 - GREY if white_is_zero else GREY) * (white / 255)
+    (tmp_path / "scan.tif").write_bytes(tiff(levels, bits, order, white_is_zero))
+    assert_array_equal(images.decode(tmp_path / "scan.tif", 1, None)[..., 0], GREY)
 
 
 def test_transparent_pixels_are_white(tmp_path):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import product
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,7 +29,8 @@ _SUFFIXES = {
 # The first five need only small plugins; Pillow loads all the others if it gets past them.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_ORIENTATION = 0x0112
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _ORIENTATION = 0x0102, 0x0106, 0x0112
+_WHITE_IS_ZERO = 0
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
@@ -89,9 +91,10 @@ def decode(
 def pixels(image: Image, channels: int, size: tuple[int, int] | None) -> Array:
     from PIL import Image
 
-    image = _upright(image)
+    tags = getattr(image, "tag_v2", {})  # A TIFF's.
+    image = upright(image)
     if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
+        image = _eight_bits(image, tags)
     if image.has_transparency_data and channels != 4:
         # Transparent pixels hold arbitrary colours, so show them as a viewer does: on white.
         colours = image if image.mode == "RGBA" else image.convert("RGBA")
@@ -120,6 +123,9 @@ def _open(file: IO[bytes], size: tuple[int, int] | None) -> tuple[Image, int]:
     """The image, not yet decoded, and the bytes that decoding it will take."""
     from PIL import Image, JpegImagePlugin
 
+    if file.read(2) in (b"II", b"MM"):
+        _add_tiff_layouts()
+    file.seek(0)
     limit = None
     try:
         image = Image.open(file, formats=_FORMATS)
@@ -141,7 +147,16 @@ def _open(file: IO[bytes], size: tuple[int, int] | None) -> tuple[Image, int]:
     return image, needed
 
 
-def _upright(image: Image) -> Image:
+def _add_tiff_layouts() -> None:
+    """Pillow can unpack deep grey pixels for either byte order and polarity, but lists only some."""
+    from PIL.TiffImagePlugin import II, MM, OPEN_INFO
+
+    for order, polarity in product((II, MM), (0, 1)):
+        OPEN_INFO.setdefault((order, polarity, (1,), 1, (12,), ()), ("I;16", "I;12"))
+    OPEN_INFO.setdefault((MM, _WHITE_IS_ZERO, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
+
+
+def upright(image: Image) -> Image:
     """Not ImageOps.exif_transpose, which writes the other tags again and fails on odd ones."""
     from PIL import Image
 
@@ -153,18 +168,24 @@ def _upright(image: Image) -> Image:
     return image if turn is None else image.transpose(Image.Transpose[turn])
 
 
-def _eight_bits(image: Image) -> Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+def _eight_bits(image: Image, tags: Mapping[int, Any]) -> Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white.
+
+    Beyond eight bits, it also passes over a TIFF's depth, and its saying that zero is white.
+    """
     from PIL import Image
 
     deep = np.asarray(image)
-    white = 1.0 if deep.dtype.kind == "f" else 65535.0
+    bits = min(16, *tags.get(_BITS_PER_SAMPLE, (16,)))
+    white = 1.0 if deep.dtype.kind == "f" else 2.0**bits - 1
     if not (deep.min() >= 0 and deep.max() <= white):
         raise ValueError(f"its pixels are outside 0..{white:g}")
-    if 1 < deep.max() <= 255:
+    if bits == 16 and 1 < deep.max() <= 255:
         _warn_of_darkness()
     scaled = deep.astype(np.float32)
     scaled *= 255 / white
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        np.subtract(255, scaled, out=scaled)
     eight = Image.fromarray(np.rint(scaled, out=scaled).astype(np.uint8))
     if "transparency" in image.info:
         eight.putalpha(Image.fromarray(deep != image.info["transparency"]))
