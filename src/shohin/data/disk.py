@@ -5,22 +5,24 @@ Nothing here maps a file, because mapped pages count as resident memory.
 
 from __future__ import annotations
 
-import heapq
 import os
 import struct
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from io import BufferedIOBase
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from shohin.errors import InputError
 from shohin.runtime.cache import cache_folder
 
+if TYPE_CHECKING:
+    from sqlite3 import Cursor
+
 CHUNK = 1 << 18
-_SORT_RUN = 4096  # Names sorted in memory at once: about half a megabyte.
+_SORTED_IN_MEMORY = 4096  # So many names take half a megabyte, which is less than SQLite does.
 
 
 def scratch_file() -> IO[bytes]:
@@ -66,10 +68,7 @@ class DiskBytes:
                 self.size += written
                 rest = rest[written:]
         except OSError as error:
-            raise InputError(
-                f"cannot write a scratch file for the data: {error.strerror}; "
-                "SHOHIN_CACHE chooses the folder"
-            ) from None
+            raise _scratch_error(error.strerror) from None
 
 
 class Spool:
@@ -91,15 +90,56 @@ class Spool:
         self._bounds.append(struct.pack("q", self._contents.size))
 
 
+class DiskTable:
+    """Byte strings by key, in a nameless database. Importing SQLite takes 1 MiB."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        import sqlite3
+
+        with tempfile.NamedTemporaryFile(dir=folder or cache_folder(), suffix=".part") as file:
+            self._database = sqlite3.connect(
+                file.name, isolation_level=None, check_same_thread=False
+            )
+            self._execute("PRAGMA journal_mode = OFF")  # Nothing here need outlive a crash.
+            self._execute("PRAGMA synchronous = OFF")
+            self._execute("PRAGMA locking_mode = EXCLUSIVE")
+            self._execute(f"PRAGMA cache_size = -{CHUNK >> 10}")
+            self._execute("CREATE TABLE items (key BLOB PRIMARY KEY, contents BLOB)")
+        self.close = weakref.finalize(self, self._database.close)
+
+    def put(self, key: bytes, contents: bytes = b"") -> None:
+        """A key keeps its first contents. A full disk raises InputError."""
+        self._execute("INSERT OR IGNORE INTO items VALUES (?, ?)", key, contents)
+
+    def get(self, key: bytes) -> bytes | None:
+        row = self._execute("SELECT contents FROM items WHERE key = ?", key).fetchone()
+        return None if row is None else bytes(row[0])
+
+    def __iter__(self) -> Iterator[bytes]:
+        """The keys, in order."""
+        for (key,) in self._execute("SELECT key FROM items ORDER BY key"):
+            yield key
+
+    def _execute(self, statement: str, *values: bytes) -> Cursor:
+        try:
+            return self._database.execute(statement, values)
+        except self._database.DatabaseError as error:
+            raise _scratch_error(str(error)) from None
+
+
 def sorted_on_disk(items: Iterable[bytes]) -> Iterator[bytes]:
+    """Different byte strings, in order."""
     remaining = iter(items)
-    run = sorted(islice(remaining, _SORT_RUN))
-    if len(run) < _SORT_RUN:
-        return iter(run)
-    spool, runs = Spool(), []
-    while run:
-        runs.append(range(len(spool), len(spool) + len(run)))
-        for item in run:
-            spool.append(item)
-        run = sorted(islice(remaining, _SORT_RUN))
-    return heapq.merge(*(map(spool.__getitem__, indices) for indices in runs))
+    first = list(islice(remaining, _SORTED_IN_MEMORY))
+    if len(first) < _SORTED_IN_MEMORY:
+        return iter(sorted(first))
+    table = DiskTable()
+    for item in chain(first, remaining):
+        table.put(item)
+    return iter(table)
+
+
+def _scratch_error(cause: str | None) -> InputError:
+    return InputError(
+        f"cannot write a scratch file for the data: {cause}; SHOHIN_CACHE chooses the folder"
+    )
