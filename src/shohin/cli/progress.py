@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-import time
+import threading
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +12,12 @@ from typing import Any
 
 import click
 
-from shohin.cli.terminal import duration, loss_text, printable, say, say_json
+from shohin.cli.terminal import duration, loss_text, say, say_json
 from shohin.sizes import format_size
 
 ERASE_LINE = "\r\x1b[K"
-_REDRAW_SECONDS = 0.1
-_WIDEST_BAR = 24
-_FIGURES_WIDTH = 24  # The brackets, the percentage, the time left and the gaps between them.
+_BAR_FORMAT = "{desc} |{bar:12}| {percentage:3.0f}%, {remaining} left{postfix}"
+_LOCK = threading.RLock()
 _CURVE_POINTS = 400
 
 
@@ -32,8 +31,6 @@ class Bar:
     def __init__(self, waiting_for: str | None = None) -> None:
         self._bar: Any = None
         self._label: str | None = None
-        self._drawn_at = 0.0
-        self._visible = on_terminal()
         if waiting_for is not None:
             self.wait(waiting_for)
 
@@ -44,50 +41,35 @@ class Bar:
         self.clear()
 
     def show(self, label: str, done: int, total: int, note: str = "") -> None:
-        if not self._visible:
-            return
         if label != self._label:
-            self.clear()
-            # A line that wraps cannot be drawn over, and would fill the terminal.
-            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            width = min(_WIDEST_BAR, columns // 8 if columns < 80 else columns // 5)
-            room = columns - len(label) - width - _FIGURES_WIDTH
-            bar: Any = click.progressbar(
-                length=total,
-                label=label,
-                file=sys.stderr,
-                item_show_func=lambda note: _fitted(str(note or ""), room),
-                width=width,
-            )
-            # Noted before it is drawn, so that Ctrl-C just then still brings the cursor back.
-            self._bar, self._label = bar, label
-            bar.__enter__()
-        elif done < total and time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
-            return
-        self._drawn_at = time.monotonic()
-        self._bar.update(done - self._bar.pos, note)
+            self._start(label, _BAR_FORMAT, total=total, initial=done, postfix=note)
+        if self._bar is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(done - self._bar.n)
         if done == total:
             self.clear()
 
     def wait(self, label: str) -> None:
         """For work of unknown length."""
-        self.clear()
-        if self._visible:
-            self._label = f"{label}..."
-            click.echo(f"{self._label}\r", err=True, nl=False)
+        self._start(f"{label}...", "{desc}")
 
     def clear(self) -> None:
         if self._bar is not None:
-            self._bar.render_finish()  # It ends its line, so go back up to erase that.
-            click.echo("\x1b[A", err=True, nl=False)
-        if self._label is not None:
-            click.echo(ERASE_LINE, err=True, nl=False)
+            self._bar.close()
         self._bar = self._label = None
 
+    def _start(self, label: str, form: str, **counts: Any) -> None:
+        self.clear()
+        if on_terminal():
+            from tqdm import tqdm
 
-def _fitted(note: str, room: int) -> str | None:
-    """The note, or its first figure, or nothing."""
-    return next((part for part in (note, note.split(",")[0]) if 0 < len(part) <= room), None)
+            # Its own lock and monitor would add a semaphore, a thread and their imports.
+            tqdm.set_lock(_LOCK)
+            tqdm.monitor_interval = 0
+            columns, lines = os.get_terminal_size(sys.stderr.fileno())
+            size = {"ncols": (columns or 80) - 1, "nrows": lines or 24}  # A serial line has 0.
+            self._bar = tqdm(desc=label, bar_format=form, leave=False, miniters=1, **size, **counts)
+            self._label = label
 
 
 class Progress:
@@ -186,4 +168,4 @@ def _opening(start: dict[str, Any]) -> str:
         line += ", with a new classifier"
     if start["validation_samples"]:
         line += f"; validating on {start['validation_samples']}"
-    return printable(line)
+    return line
