@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import pty
@@ -9,6 +10,7 @@ import termios
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from click.testing import CliRunner
@@ -151,6 +153,27 @@ def test_inspect():
     assert json.loads(shohin("inspect table.onnx --json").stdout)["classes"] == 3
 
 
+def test_a_newline_in_a_name_forges_no_line():
+    model = onnx.load("table.onnx")
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "y\nWrote it"
+    onnx.save(model, "forged.onnx")
+    for line, status in (("inspect forged.onnx", 0), ("run forged.onnx row.npy", 0)):
+        assert "y\\nWrote it" in shohin(line, status).output
+    missing = CliRunner().invoke(main, ["run", "table.onnx", "a\nWrote it.png"])
+    assert "a\\nWrote it" in missing.stderr
+
+
+def test_a_failed_run_leaves_the_old_output(monkeypatch):
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("old.npz").write_bytes(b"old")
+    monkeypatch.setattr(np, "save", fill_the_disk)
+    assert "cannot write old.npz: No space" in shohin("run table.onnx row.npy -o old.npz", 1).stderr
+    assert Path("old.npz").read_bytes() == b"old"
+    assert not list(Path().glob(".old*"))
+
+
 def test_plan_takes_fits_command_line_and_trains_nothing():
     line = "plan pictures.onnx photos -o o.onnx --epochs 2 --state state --train head"
     assert "Trains 51 parameters" in shohin(line).stdout
@@ -243,7 +266,7 @@ def test_a_terminal_gets_a_progress_bar_that_fits_it():
     line = ["fit", "table.onnx", "blobs.npz", "-o", "bar.onnx", "--epochs", "1"]
     subprocess.run([*COMMAND, *line], stderr=theirs, stdout=subprocess.DEVNULL, check=True)
     shown = re.sub(r"\x1b\[[?\d]*\w", "", os.read(ours, 1 << 16).decode())
-    assert re.search(r"Epoch 1/1 +\[#+-*\].*loss", shown)
+    assert re.search(r"Epoch 1/1 \|.{12}\| +\d+%.*loss", shown)
     assert max(map(len, shown.splitlines())) < 50
     os.close(ours)
     os.close(theirs)

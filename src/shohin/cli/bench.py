@@ -14,7 +14,7 @@ import numpy as np
 
 from shohin.cli import options, paths
 from shohin.cli.progress import Bar
-from shohin.cli.terminal import duration, say, say_json, table
+from shohin.cli.terminal import duration, say_json, say_lines, table
 from shohin.errors import InputError
 from shohin.sizes import format_size
 from shohin.specs import Array, Shape, TensorSpec, format_shape
@@ -79,13 +79,14 @@ def bench(
             result["peak_operations_per_second"] = peak_operations(threads)
             result["kernels"] = [asdict(step) for step in steps]
     if trace is not None:
-        trace.write_text(json.dumps({"traceEvents": _trace_events(steps)}))
+        with paths.writing(trace) as file:
+            file.write(json.dumps({"traceEvents": _trace_events(steps)}).encode())
     if as_json:
         say_json(result)
         return
     if profile:
-        say(_profile_table(steps, result["peak_operations_per_second"]) + "\n")
-    say(_summary(result))
+        say_lines(_profile_table(steps, result["peak_operations_per_second"]) + "\n")
+    say_lines(_summary(result))
 
 
 def _random_inputs(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, Array]:

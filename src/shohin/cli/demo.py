@@ -30,7 +30,8 @@ def demo(output: Path | None, memory: str, threads: int | None) -> None:
         paths.check_outputs([output], [])
         paths.check_export(output, "ONNX")
     say("A small network has learnt seven kinds of clothes, and has never seen a shoe.")
-    say("The images are from Fashion-MNIST, by Zalando Research (MIT licence).\n")
+    say("The images are from Fashion-MNIST, by Zalando Research (MIT licence).")
+    say()
     progress, unseen = Progress(), _FILES / "shoes-unseen.npz"
     trainer = Trainer(
         _FILES / "clothes.onnx",
@@ -47,12 +48,14 @@ def demo(output: Path | None, memory: str, threads: int | None) -> None:
         after = trainer.evaluate(unseen)
         if output is not None:
             trainer.export(output)
+    say()
     say(
-        f"\nAccuracy on {after.samples} unseen images: "
+        f"Accuracy on {after.samples} unseen images: "
         f"{before.accuracy:.1%} before, {after.accuracy:.1%} after"
     )
     step = duration(progress.step_seconds or 0)
     say(f"Step time {step}, peak memory {format_size(peak_resident())} (budget {memory})")
     if output is not None:
         say(f"Wrote {output}")
-    say("\nNext, your own: shohin fit MODEL.onnx FOLDER_OF_CLASS_FOLDERS -o tuned.onnx")
+    say()
+    say("Next, your own: shohin fit MODEL.onnx FOLDER_OF_CLASS_FOLDERS -o tuned.onnx")

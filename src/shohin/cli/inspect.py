@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from shohin.cli import options
-from shohin.cli.terminal import say, say_json, table
+from shohin.cli.terminal import say, say_json, say_lines, table
 from shohin.specs import TensorSpec, TrainingSettings, format_shape
 
 _METADATA_WIDTH = 200
@@ -62,10 +62,11 @@ def inspect(model: Path, parameters: bool, as_json: bool) -> None:
         if key != KEY:
             short = " ".join(text[:_METADATA_WIDTH].split()) + "..." * (len(text) > _METADATA_WIDTH)
             rows.append(("Metadata", f"{key}: {short}"))
-    say(table(rows, "<<"))
+    say_lines(table(rows, "<<"))
     if parameters and found.parameters:
         say()
-        say(table([(name, format_shape(shape)) for name, shape in found.parameters.items()], "<<"))
+        shapes = [(name, format_shape(shape)) for name, shape in found.parameters.items()]
+        say_lines(table(shapes, "<<"))
 
 
 def _spec_text(spec: TensorSpec) -> str:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from shohin.errors import InputError
+from shohin.replacing import Replacement
 
 _MODEL_FORMATS = {
     ".onnx": "ONNX",
@@ -48,6 +51,22 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | str | 
         if use := taken.get(os.path.realpath(path)):
             raise InputError(f"cannot write {path}: this command also {use} it")
         taken[os.path.realpath(path)] = "writes"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A result takes the place of the old file only once it is whole. A pipe is just written to."""
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as file:
+                yield file
+        else:
+            with Replacement() as replacement:
+                yield replacement.open(path.resolve())
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def check_export(path: Path, model_format: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from shohin.cli import charts
+from shohin.cli import charts, paths
 from shohin.cli.progress import Progress
 from shohin.cli.terminal import duration, loss_text, printable
 from shohin.runtime.memory import peak_resident
@@ -85,7 +85,8 @@ def _write(path: Path, title: str, sections: Sequence[str]) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>{''.join(sections)}</html>\n"
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
+    with paths.writing(path) as file:
+        file.write(page.encode(errors="replace"))
 
 
 def _facts(plan: Plan, figures: Sequence[tuple[str, str]]) -> str:

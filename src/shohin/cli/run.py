@@ -172,7 +172,7 @@ def _save(path: Path, arrays: dict[str, Array]) -> None:
     """Not np.savez, which adds a suffix to the path and refuses an output called "file"."""
     import zipfile
 
-    with zipfile.ZipFile(path, "w") as archive:
+    with paths.writing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype.hasobject else array)

@@ -15,7 +15,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def say(text: str = "") -> None:
+def one_line(text: str) -> str:
+    """A newline in a name must not start a line that looks like one of ours."""
+    return printable(text).replace("\n", "\\n")
+
+
+def say(line: str = "") -> None:
+    click.echo(one_line(line))
+
+
+def say_lines(text: str) -> None:
+    """For text of several lines, whose names have been through `one_line` or `table`."""
     click.echo(printable(text))
 
 
@@ -45,6 +55,7 @@ def duration(seconds: float) -> str:
 
 def table(rows: Sequence[Sequence[str]], alignment: str) -> str:
     """`alignment` has "<" or ">" for each column."""
+    rows = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(len(row[column]) for row in rows) for column in range(len(alignment))]
     lines = (
         "  ".join(
