@@ -148,7 +148,7 @@ def _open(file: IO[bytes], size: tuple[int, int] | None) -> tuple[Image, int]:
 
 
 def _add_tiff_layouts() -> None:
-    """Pillow can unpack deep grey pixels for either byte order and polarity, but lists only some."""
+    """Pillow can unpack deep grey in either byte order and polarity, but lists only some."""
     from PIL.TiffImagePlugin import II, MM, OPEN_INFO
 
     for order, polarity in product((II, MM), (0, 1)):
