@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from shohin.backend.codegen.target import TARGETS, Target
+from shohin.backend.codegen.target import ARM_CAPABILITIES, HWCAP, HWCAP2, TARGETS, Target
 from shohin.errors import InputError
 
 _NEON, _SSE2, _AVX2, _AVX512 = (TARGETS[name] for name in ("neon", "portable", "avx2", "avx512"))
@@ -52,10 +52,6 @@ def named_target(system: str, cpu: str | None = None) -> Target:
     return known[cpu or next(iter(known))]
 
 
-# Their bits in Linux's AT_HWCAP.
-_ARM_CAPABILITIES = {"neon": 1, "lse": 8, "rcpc": 15, "dotprod": 20}
-
-
 def support_test(target: Target) -> tuple[str, str]:
     """C's #include lines and an expression for whether the running processor suits the target."""
     if target.features in (_NEON.features, _SSE2.features):
@@ -63,5 +59,9 @@ def support_test(target: Target) -> tuple[str, str]:
     if target.is_x86:
         tests = (f'__builtin_cpu_supports("{name}")' for name in sorted(target.features))
         return "", "\n        && ".join(tests)
-    mask = sum(1 << _ARM_CAPABILITIES[name] for name in target.features)
-    return "#include <sys/auxv.h>\n", f"(getauxval(AT_HWCAP) & {mask:#x}) == {mask:#x}"
+    tests = []
+    for name, entry in (("AT_HWCAP", HWCAP), ("AT_HWCAP2", HWCAP2)):
+        places = (ARM_CAPABILITIES[feature] for feature in target.features)
+        if mask := sum(1 << bit for each, bit in places if each == entry):
+            tests.append(f"(getauxval({name}) & {mask:#x}) == {mask:#x}")
+    return "#include <sys/auxv.h>\n", "\n        && ".join(tests)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import logging
+import math
 import os
 import platform
 from dataclasses import dataclass
@@ -48,6 +51,13 @@ class Target:
             return dtype_named("uint8")
         return dtype_named("int8") if "dotprod" in self.features else None
 
+    @property
+    def lookup_cost(self) -> float:
+        """Rough instructions to look up a vector's worth of float32 lanes in a table of bytes."""
+        if "avx512vbmi" in self.features and self.vector_bytes == 64:
+            return 1
+        return 12 if not self.is_x86 or "ssse3" in self.features else math.inf
+
     def products_per_lane(self, dtype: DType) -> int:
         """How many adjacent products one instruction sums into each lane."""
         if dtype.itemsize == 1:
@@ -87,6 +97,42 @@ TARGETS = {
 }
 
 
+# What code may use, by LLVM's name, and Linux's.
+_X86_FLAGS = {name: name.replace(".", "_") for name in _AVX512} | {
+    "bmi": "bmi1",
+    "avxvnni": "avx_vnni",
+    "avx512vnni": "avx512_vnni",
+    "avx512vbmi": "avx512vbmi",
+    "avx512bf16": "avx512_bf16",
+}
+# Each one's entry of the auxiliary vector, and its bit there.
+HWCAP, HWCAP2 = 16, 26
+ARM_CAPABILITIES = {
+    "neon": (HWCAP, 1),
+    "lse": (HWCAP, 8),
+    "rcpc": (HWCAP, 15),
+    "dotprod": (HWCAP, 20),
+    "i8mm": (HWCAP2, 13),
+    "bf16": (HWCAP2, 14),
+}
+
+
+def _x86_features() -> frozenset[str]:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            flags = next(line for line in lines if line.startswith("flags")).split()
+    except (OSError, StopIteration):
+        logging.getLogger("shohin").warning("/proc/cpuinfo lists no flags, so only SSE2 is used")
+        flags = []
+    return frozenset({"sse2", *(name for name, flag in _X86_FLAGS.items() if flag in flags)})
+
+
+def _arm_features() -> frozenset[str]:
+    read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    found = (name for name, (entry, bit) in ARM_CAPABILITIES.items() if read(entry) >> bit & 1)
+    return frozenset({"neon", *found})
+
+
 def _level2_bytes(default: int) -> int:
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:
@@ -107,18 +153,12 @@ def host_target() -> Target:
 
 @cache
 def _host_target(wanted: str) -> Target:
-    from llvmlite import binding
-
     architecture = platform.machine()
     if architecture not in ("x86_64", "aarch64") or platform.system() != "Linux":
         raise UnsupportedError(
             f"Shohin needs Linux on x86_64 or aarch64, not {platform.system()} on {architecture}"
         )
-    try:
-        features = frozenset(name for name, on in binding.get_host_cpu_features().items() if on)
-    except RuntimeError:
-        features = frozenset()
-    features |= {"sse2" if architecture == "x86_64" else "neon"}
+    features = _x86_features() if architecture == "x86_64" else _arm_features()
     usable = {
         name: target
         for name, target in TARGETS.items()
@@ -129,7 +169,5 @@ def _host_target(wanted: str) -> Target:
             raise InputError(f"SHOHIN_TARGET is {wanted!r}; this processor has {', '.join(usable)}")
         return usable[wanted]
     best = max(usable.values(), key=lambda target: target.vector_bytes)
-    # Scalable vectors are never generated, and a hypervisor may list them without enabling them.
-    features = frozenset(name for name in features if not name.startswith(("sve", "sme")))
     level2 = _level2_bytes(best.level2_bytes)
     return Target(architecture, best.cpu, features, best.vector_bytes, best.registers, level2)
