@@ -6,10 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shohin.backend.codegen import mathematics
+from shohin.backend.codegen import mathematics, narrowing
 from shohin.backend.codegen.instructions import high_product
 from shohin.backend.codegen.vector import Vector
+from shohin.ir.elementwise import Elementwise
+from shohin.ir.quantized import Lookup, MultiplyAdd, Quantize
 from shohin.specs import DType
+
+_BEYOND_BYTES = 512  # So many steps saturate a byte, whatever its zero point.
 
 
 def _is_number(value: Vector) -> bool:
@@ -79,7 +83,43 @@ def _shift(a: Vector, amount: Vector, left: bool) -> Vector:
     return shifted if a.dtype.kind == "i" and not left else inside.select(shifted, 0)
 
 
+class _Quantized(Vector):
+    """Bytes that also know their value as float32, which spares packing and unpacking them."""
+
+    __slots__ = ("whole",)
+    whole: Vector
+
+
+def _quantize(operation: Quantize, steps: Vector, zero: Vector) -> Vector:
+    low, high, dtype = operation.low, operation.high, operation.dtype
+    whole = round_even(steps) if zero.literal == 0 else round_even(steps) + zero
+    if dtype.kind == "f":
+        return whole.at_least(low).at_most(high)
+    if not operation.moderate:
+        steps = (steps > -_BEYOND_BYTES).select(steps, -_BEYOND_BYTES).at_most(_BEYOND_BYTES)
+    raw = narrowing.nearest_bytes(steps, zero, dtype)
+    raw = raw.at_least(low) if low > np.iinfo(dtype).min else raw
+    raw = raw.at_most(high) if high < np.iinfo(dtype).max else raw
+    result = _Quantized(raw.code, raw.text, dtype, raw.lanes)
+    result.whole = (whole > low).select(whole, low).at_most(high)
+    return result
+
+
+def apply_quantized(operation: Elementwise, operands: list[Vector]) -> Vector:
+    """The elementwise primitives of `ir.quantized`."""
+    match operation:
+        case Quantize():
+            return _quantize(operation, *operands)
+        case MultiplyAdd():
+            return operands[0].multiply_add(*operands[1:])
+        case Lookup(dtype, table):
+            return narrowing.look_up(operands[0], table).convert(dtype)
+    raise AssertionError(operation)
+
+
 def cast(x: Vector, dtype: DType) -> Vector:
+    if isinstance(x, _Quantized) and dtype == np.float32:
+        return x.whole
     if not x.is_float or dtype.kind not in "iu":
         return x.convert(dtype)
     wide = np.dtype(np.int32) if dtype.itemsize < 4 else dtype
