@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from shohin.ir.core import Node, Primitive, TensorType, Value, apply, constant
+from shohin.ir.core import AlongAxis, Node, Pointwise, Primitive, TensorType, Value, apply, constant
 from shohin.ir.dtypes import is_float
 from shohin.ir.elementwise import cast, exp, sqrt, widen
 from shohin.ir.logarithms import log_total
@@ -31,8 +31,7 @@ class Composite(Primitive):
 
 
 @dataclass(frozen=True)
-class Softmax(Composite):
-    axis: int
+class Softmax(Composite, AlongAxis):
     logarithm: bool = False
 
     def decompose(self, *inputs: Value) -> Value:
@@ -50,14 +49,13 @@ class Softmax(Composite):
 
 
 @dataclass(frozen=True)
-class BatchNorm(Composite):
+class BatchNorm(Composite, AlongAxis):
     """Takes x, scale, shift, mean and variance, the last four shaped to broadcast along `axis`.
 
     It uses the stored statistics. A trainer may swap in the batch's, and then keeps `momentum`
     of the stored ones at each step.
     """
 
-    axis: int
     epsilon: float
     momentum: float
     unbiased: bool = True  # Whether the variance that is stored divides by one sample fewer.
@@ -82,7 +80,7 @@ class BatchNorm(Composite):
 
 
 @dataclass(frozen=True, eq=False)
-class Dropout(Composite):
+class Dropout(Composite, Pointwise):
     """The identity, until a trainer makes it drop. Two of them never count as the same."""
 
     rate: float

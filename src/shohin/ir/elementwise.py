@@ -12,6 +12,7 @@ import numpy as np
 from shohin.ir.core import (
     Node,
     Operand,
+    Pointwise,
     Primitive,
     TensorType,
     Value,
@@ -149,7 +150,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
 }
 
 
-class Elementwise(Primitive):
+class Elementwise(Pointwise):
     """Operands have one rank; an axis of one element broadcasts."""
 
     def result_type(self, *dtypes: DType) -> DType:

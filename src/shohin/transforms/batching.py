@@ -4,41 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from shohin import ops
-from shohin.ir.composites import BatchNorm, Dropout, Softmax
 from shohin.ir.contraction import Conv, ConvTranspose, Matmul
 from shohin.ir.control import Scan
-from shohin.ir.core import Node, Primitive, Value, apply, apply_many, origin, without_repeats
-from shohin.ir.elementwise import Elementwise
+from shohin.ir.core import Node, Value, apply, apply_many, origin, without_repeats
 from shohin.ir.graphs import Graph, copy_node, inline
-from shohin.ir.indexing import CheckIndex, Gather
-from shohin.ir.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from shohin.ir.indexing import Gather
+from shohin.ir.movement import Concat, Reshape
 from shohin.ir.pooling import Pool
-from shohin.ir.reduction import Argsort, Cumulative, Reduce
 from shohin.specs import Shape
 from shohin.transforms.simplify import uniform_number
 
 _FEW_NUMBERS = 64  # A larger constant is a weight, which does not depend on the batch.
-
-
-def _with_leading_axis(operation: Primitive, size: int) -> Primitive | None:
-    match operation:
-        case Elementwise() | Dropout() | CheckIndex() | Argsort():
-            return operation
-        case Concat() | Softmax() | BatchNorm() | Cumulative():
-            return replace(operation, axis=operation.axis + 1)
-        case Reshape() | Broadcast():
-            return replace(operation, shape=(size, *operation.shape))
-        case Transpose(order):
-            return Transpose((0, *(axis + 1 for axis in order)))
-        case Reduce(function, axes):
-            return Reduce(function, tuple(axis + 1 for axis in axes))
-        case Slice() | Pad():
-            starts, steps = (0, *operation.starts), (1, *operation.steps)
-            return replace(operation, starts=starts, steps=steps, shape=(size, *operation.shape))
-    return None
 
 
 def _spread(value: Value, size: int) -> Value:
@@ -48,7 +26,7 @@ def _spread(value: Value, size: int) -> Value:
 def _batch_node(node: Node, inputs: list[Value], flags: list[bool], size: int) -> Sequence[Value]:
     operation = node.operation
     pairs = list(zip(inputs, flags, strict=True))
-    if leading := _with_leading_axis(operation, size):
+    if leading := operation.stacked(size):
         count = size if isinstance(operation, Concat) else 1
         return [apply(leading, *(each if flag else _spread(each, count) for each, flag in pairs))]
     match operation:
@@ -122,40 +100,19 @@ def _follow(node: Node, known: dict[Value, int], size: int) -> list[int]:
     }
     if isinstance(operation, Scan):
         return _follow_scan(node, operation, known, size)
-    (axis, step), first = next(iter(places.values())), next(iter(places))
-    x, result = inputs[first], node.outputs[0]
-
-    def alike(value: Value) -> bool:  # A constant that differs along the axis tells samples apart.
-        return value.shape[axis] == 1 or (value.array is not None and not value.array.strides[axis])
-
-    agreed = len(set(places.values())) == 1
-    others_alike = all(each in known or alike(each) for each in inputs if each.rank == x.rank)
-    match operation:
-        case Elementwise() | Dropout() | CheckIndex() | Broadcast():
-            apart = agreed and others_alike
-        case Concat() | Softmax() | BatchNorm() | Cumulative():
-            apart = agreed and axis != operation.axis and others_alike
-        case Transpose(order):
-            apart, axis = True, order.index(axis)
-        case Reduce(_, axes):
-            apart = axis not in axes
-        case Slice() | Pad():
-            apart = result.shape[axis] == x.shape[axis] and operation.steps[axis] == 1
-        case Argsort():
-            apart = axis < x.rank - 1
-        case Conv() | ConvTranspose() | Pool():
-            apart = list(places) == [0] and axis == 0
-        case Gather():
-            apart = len(places) == 1 and (first == 1 or axis != operation.axis)
-            axis = operation.axis if first else axis
-        case Matmul():
-            outer = len(places) == 1 and axis == x.rank - 2 + first
-            apart = outer or (agreed and axis < x.rank - 2 and others_alike)
-        case _:
-            apart = False
-    if not apart:
+    found = {(operation.result_axis(node, n, axis), step) for n, (axis, step) in places.items()}
+    target, step = found.pop()
+    if found or target is None:
         raise _Mixes
-    return [step * math.prod(result.shape[axis + 1 :])]
+    for position, value in enumerate(inputs):
+        for axis in range(0 if value in known else value.rank):
+            # Another operand that differs along the axis tells samples apart.
+            alike = value.shape[axis] == 1 or (
+                value.array is not None and not value.array.strides[axis]
+            )
+            if not alike and operation.result_axis(node, position, axis) == target:
+                raise _Mixes
+    return [step * math.prod(node.outputs[0].shape[target + 1 :])]
 
 
 def _follow_scan(node: Node, scan: Scan, known: dict[Value, int], size: int) -> list[int]:
