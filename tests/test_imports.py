@@ -17,8 +17,8 @@ ROOMS = [
     {"ops"},
     {"ir"},
     {"runtime", "checking"},
-    {"sizes"},
-    {"errors", "replacing", "specs", "text"},
+    {"sizes", "text"},
+    {"errors", "replacing", "specs"},
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}
 
