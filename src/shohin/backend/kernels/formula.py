@@ -159,7 +159,7 @@ def _apply(operation: Elementwise, operands: list[Vector]) -> Vector:
             return scalar.cast(operands[0], dtype)
         case Bitcast(dtype):
             return operands[0].bitcast(register_type(dtype))
-    raise AssertionError(operation)
+    return scalar.apply_quantized(operation, operands)
 
 
 def fits_epilogue(runs: Runs, rows: int, columns: int) -> bool:
