@@ -1,0 +1,140 @@
+"""What products on compressed weights need from an instruction set.
+
+Everything here takes and gives vectors of 32-bit words, whatever a word holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shohin.backend.codegen.instructions import INT32, add_products
+from shohin.backend.codegen.target import Target
+from shohin.backend.codegen.vector import Vector, type_name
+
+_BYTE, _SHORT, _FLOAT = np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.float32)
+_X86_WIDTHS = {128: ("ssse3", "ssse3", ".128"), 256: ("avx2", "avx2", "")}
+_X86_WIDTHS[512] = ("avx512bw", "avx512", ".512")
+
+
+def _x86_name(words: Vector, short: str, long: str) -> str | None:
+    """The intrinsic for vectors this wide, if the target has it. AVX-512 spells some its way."""
+    feature, family, suffix = _X86_WIDTHS.get(words.lanes * 32, ("none", "", ""))
+    if feature not in words.code.target.features:
+        return None
+    return f"llvm.x86.{family}.{long if family == 'avx512' else short}{suffix}"
+
+
+def from_float16(bits: Vector) -> Vector:
+    """float32 from the uint16 that hold float16."""
+    code = bits.code
+    if not code.target.is_x86 or "avx2" in code.target.features:  # F16C came before AVX2.
+        half = "half" if bits.lanes == 1 else f"<{bits.lanes} x half>"
+        halves = code.name(f"bitcast {bits} to {half}")
+        text = f"fpext {half} {halves} to {type_name(_FLOAT, bits.lanes)}"
+        return code.value(text, _FLOAT, bits.lanes)
+    words = bits.convert(INT32)
+    size = (words & 0x7FFF) << 13
+    finite = (size.bitcast(_FLOAT) * 2.0**112).bitcast(INT32)
+    return ((size < 0x7C00 << 13).select(finite, size | 0x7F800000) | words >> 15 << 31).bitcast(
+        _FLOAT
+    )
+
+
+def multiplies_bfloat16(target: Target) -> bool:
+    return not target.features.isdisjoint({"avx512bf16", "bf16"})
+
+
+def _as_bfloat16(words: Vector) -> tuple[str, str]:
+    kind = f"<{words.lanes * 2} x bfloat>"
+    return kind, words.code.name(f"bitcast {words} to {kind}")
+
+
+def bfloat16_pairs(first: Vector, second: Vector) -> Vector:
+    """Words of two floats each, rounded to the nearest bfloat16. NaN stays NaN."""
+    low, high = (
+        each.equals(each).select(each.bitcast(np.uint32) + 0x8000, 0x7FC00000)
+        for each in (first, second)
+    )
+    return (low >> 16 | high & 0xFFFF0000).convert(INT32)
+
+
+def add_bfloat16_products(total: Vector, a: Vector, b: Vector) -> Vector:
+    """total + the two products in each word."""
+    code, ((kind, left), (_, right)) = total.code, map(_as_bfloat16, (a, b))
+    name = "aarch64.neon.bfdot.v4f32.v8bf16"
+    if code.target.is_x86:
+        name = f"x86.avx512bf16.dpbf16ps.{total.lanes * 32}"
+    code.declare(f"declare {total.type} @llvm.{name}({total.type}, {kind}, {kind})")
+    text = f"call {total.type} @llvm.{name}({total}, {kind} {left}, {kind} {right})"
+    return code.value(text, total.dtype, total.lanes)
+
+
+def look_up(table: Sequence[int], codes: Vector) -> Vector:
+    """Each byte of `codes`, which is below 16, replaced by its entry."""
+    code, indices = codes.code, codes.bitcast(_BYTE)
+    name = _x86_name(codes, "pshuf.b", "pshuf.b")
+    if not code.target.is_x86 and indices.lanes == 16:
+        name = "llvm.aarch64.neon.tbl1.v16i8"
+    if name:
+        entries = code.literals([*table] * (indices.lanes // 16), _BYTE)
+        return code.call(name, [entries, indices], _BYTE, indices.lanes).bitcast(INT32)
+    found = indices.like(table[0])
+    for number, entry in enumerate(table[1:], 1):
+        found = indices.equals(number).select(entry, found)
+    return found.bitcast(INT32)
+
+
+def takes_unsigned_bytes(target: Target) -> bool:
+    """Whether `ByteSum` takes weights of eight bits as unsigned. Narrower ones always are."""
+    return target.has_vnni
+
+
+class ByteSum:
+    """An exact sum of weights of `bits` times activations within +-127, four to a word.
+
+    Without a dot product, as many as cannot overflow are first summed in 16 bits.
+    """
+
+    def __init__(self, initial: Vector, bits: int) -> None:
+        self._total, self._bits = initial, bits
+        self._partial: Vector | None = None
+        self._room = 0
+
+    def add(self, weights: Vector, activations: Vector) -> None:
+        code, target = weights.code, weights.code.target
+        w, a = weights.bitcast(_BYTE), activations.bitcast(_BYTE)
+        if target.byte_products is not None:
+            self._total = add_products(self._total, w.convert(target.byte_products), a)
+        elif name := _x86_name(weights, "pmadd.ub.sw", "pmaddubs.w"):
+            if self._bits == 8:  # It wants unsigned weights, so their signs change sides.
+                sign = None if weights.lanes == 16 else _x86_name(weights, "psign.b", "")
+                a = code.call(sign, [a, w], _BYTE, a.lanes) if sign else (w < 0).select(-a, a)
+                w = (w < 0).select(-w, w)
+            self._add_short(code.call(name, [w, a], _SHORT, a.lanes // 2), 2)
+        elif target.is_x86:
+            w, a = weights.bitcast(_SHORT), activations.bitcast(_SHORT)
+            self._add_short((w << 8 >> 8) * (a << 8 >> 8) + (w >> 8) * (a >> 8), 2)
+        else:
+            self._add_short(w.convert(_SHORT) * a.convert(_SHORT), 1)
+
+    def _add_short(self, sums: Vector, products: int) -> None:
+        if self._partial is None:
+            self._room = 32767 // (products * 127 * min(2**self._bits - 1, 128))
+        self._partial = sums if self._partial is None else self._partial + sums
+        self._room -= 1
+        if not self._room:
+            self.result()
+
+    def result(self) -> Vector:
+        partial, total = self._partial, self._total
+        if partial is not None and total.code.target.is_x86:
+            total = add_products(total, partial, partial.like(1))
+        elif partial is not None:
+            halves = [partial.shuffle(range(start, start + 8)) for start in (0, 8)]
+            call, neon = total.code.call, "llvm.aarch64.neon."
+            pairs = [call(neon + "saddlp.v4i32.v8i16", [each], INT32, 4) for each in halves]
+            total = total + call(neon + "addp.v4i32", pairs, INT32, 4)
+        self._partial, self._total = None, total
+        return total

@@ -1,0 +1,251 @@
+"""Attention with a running softmax.
+
+After the operands come two contiguous results: [batch, queries, heads, value size], and
+[batch, queries, heads, 2] of each query's top score and the inverse of its sum of powers. Keys that
+no query of an item sees are never read. An item is a block of queries; or, where queries are too
+few to fill the lanes, some heads of one position, with the lanes along a key. Tasks take items in
+turns, since under causal order later ones are longer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shohin.backend.codegen.function import Function, dot, unravel
+from shohin.backend.codegen.instructions import fold_lanes
+from shohin.backend.codegen.mathematics.exponential import exp
+from shohin.backend.codegen.vector import Index, Pointer, Vector, assemble
+from shohin.backend.kernels.attention.blocks import (
+    KEYS,
+    AttentionBase,
+    QueryBlock,
+    carve,
+    fill,
+    load_floats,
+    padded,
+    widened,
+    zero_tile,
+)
+from shohin.backend.kernels.kernel import divide_up
+from shohin.ir.dtypes import FLOAT32, INT32
+from shohin.specs import DType
+
+_LONE_KEYS = 256  # In a block, for one position.
+_TYPICAL_KEYS = 256  # That a lone query of a cache sees: only how tasks are cut depends on it.
+
+
+def _finite(top: Vector) -> Vector:
+    """What to subtract from scores, such that a query that sees nothing gets powers of zero."""
+    return top.equals(-np.inf).select(0.0, top)
+
+
+def _inverse(total: Vector) -> Vector:
+    return total.equals(0).select(0.0, 1 / total)
+
+
+def _sum_each(vectors: Sequence[Vector]) -> Vector:
+    """One step towards a vector of sums: two vectors' neighbouring lanes, added."""
+    a, b = vectors
+    even, odd = (a.shuffle(range(first, 2 * a.lanes, 2), b) for first in (0, 1))
+    return even + odd
+
+
+@dataclass(frozen=True)
+class AttentionKernel(AttentionBase):
+    @property
+    def dtypes(self) -> list[DType]:
+        return [*self._operand_types, FLOAT32, FLOAT32]
+
+    @property
+    def _is_few(self) -> bool:
+        return self.layout.queries == 1 or 2 * self.layout.queries * self.layout.group < self.lanes
+
+    @property
+    def _heads_at_once(self) -> int:
+        """More share the reading of keys, while registers last and the threads have equal parts."""
+        layout, threads = self.layout, self.machine.threads
+
+        def time(heads: int) -> float:
+            return divide_up(layout.key_heads * layout.group // heads, threads) * (heads + 1)
+
+        most = self.machine.target.registers // 8
+        return min((n for n in range(1, most + 1) if layout.group % n == 0), key=time)
+
+    @property
+    def _items(self) -> tuple[int, ...]:
+        layout = self.layout
+        if self._is_few:
+            parts = layout.group // self._heads_at_once
+            return layout.batch, layout.key_heads, parts, layout.queries
+        return layout.batch, layout.key_heads, self.query_blocks
+
+    @property
+    def tasks(self) -> int:
+        operations = self.operations
+        if self._is_few and self.scoring.causal:
+            operations *= 2 * min(self.layout.keys, _TYPICAL_KEYS)
+        return self.machine.task_count(operations / self.lanes / 2, int(np.prod(self._items)))
+
+    @property
+    def _arrays(self) -> list[int]:
+        panel, block = self.pitch * self.width, KEYS * self.pitch
+        return [panel, panel, KEYS * self.width, block, block, 3 * self.width]
+
+    @property
+    def scratch_bytes(self) -> int:
+        if self._is_few:
+            return 4 * self._heads_at_once * (_LONE_KEYS + self.pitch)
+        return 4 * sum(self._arrays)
+
+    def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
+        emit = self._emit_position if self._is_few else self._emit_block
+        for item in code.loop(task, int(np.prod(self._items)), self.tasks):
+            emit(code, pointers, unravel(item, self._items))
+
+    def _emit_block(self, code: Function, pointers: list[Pointer], item: list[Index]) -> None:
+        layout, lanes, width = self.layout, self.lanes, self.width
+        result, statistics, scratch = pointers[-3:]
+        queries, mixed, scores, keys, values, tops = carve(scratch, self._arrays)
+        totals, shrinks = tops + width, tops + 2 * width
+        block = QueryBlock(self, pointers, *item)
+        block.read(pointers[0], block.offsets(layout.query_strides), layout.size, queries)
+        fill(mixed, layout.value_size * width, 0)
+        fill(tops, width, -np.inf)
+        fill(totals, width, 0)
+        columns = range(0, width, lanes)
+        for first, count in block.key_blocks(keys, values):
+            highest = [code.mutable((tops + column).load(lanes)) for column in columns]
+            for row, tile in block.scores(queries, keys, first, count, scores):
+                for step, line in enumerate(tile):
+                    for column, top, score in zip(columns, highest, line, strict=True):
+                        (scores + (row + step) * width + column).store(score)
+                        top.value = top.value.at_least(score)
+            shifts = [_finite(top.value) for top in highest]
+            sums = []
+            for column, top, shift in zip(columns, highest, shifts, strict=True):
+                shrink = exp((tops + column).load(lanes) - shift)
+                (tops + column).store(top.value)
+                (shrinks + column).store(shrink)
+                sums.append(code.mutable((totals + column).load(lanes) * shrink))
+            for row in code.loop(0, padded(count)):
+                for column, total, shift in zip(columns, sums, shifts, strict=True):
+                    power = exp((scores + row * width + column).load(lanes) - shift)
+                    (scores + row * width + column).store(power)
+                    total.value += power
+            for column, total in zip(columns, sums, strict=True):
+                (totals + column).store(total.value)
+            block.add_mixed(mixed, values, layout.value_size, scores, count, shrinks)
+        block.write(
+            mixed, lambda at: _inverse((totals + at).load(lanes)), layout.value_size, result
+        )
+        offsets = block.offsets(layout.result_strides(2))
+        for query in code.loop(0, block.count):
+            pair = [_finite((tops + query).load()), _inverse((totals + query).load())]
+            (statistics + (offsets + query).load()).store(assemble(pair))
+
+    def _emit_position(self, code: Function, pointers: list[Pointer], item: list[Index]) -> None:
+        layout, lanes, count = self.layout, self.lanes, self._heads_at_once
+        (sample, key_head, part, position), (result, statistics, scratch) = item, pointers[-3:]
+        heads = [
+            [sample, key_head * layout.group + part * count + n, position] for n in range(count)
+        ]
+        arrays = carve(scratch, [_LONE_KEYS] * count + [self.pitch] * count)
+        scores, mixed = arrays[:count], arrays[count:]
+        keys = pointers[1] + dot([sample, key_head], layout.key_strides[:2])
+        values = pointers[2] + dot([sample, key_head], layout.value_strides[:2])
+        fill(mixed[0], count * self.pitch, 0)
+        tops = [code.mutable(code.literal(-np.inf, FLOAT32, lanes)) for _ in heads]
+        (totals,) = zero_tile(code, 1, count)
+        start, stop = self.visible(pointers[3], sample, position)
+        for first in code.loop(start, stop, _LONE_KEYS):
+            seen, before = (stop - first).at_most(_LONE_KEYS), [top.value for top in tops]
+            for key in code.loop(0, seen, lanes):
+                found = self._lone_scores(pointers, keys, heads, first + key, stop)
+                for row, top, score in zip(scores, tops, found, strict=True):
+                    (row + key).store(score)
+                    top.value = top.value.at_least(score)
+            shrinks = []
+            for row, top, total, old in zip(scores, tops, totals, before, strict=True):
+                top.value = fold_lanes(top.value, Vector.at_least).broadcast(lanes)
+                shift = _finite(top.value)
+                shrinks.append(exp(old - shift))
+                total.value *= shrinks[-1]
+                for key in code.loop(0, seen, lanes):
+                    power = exp((row + key).load(lanes) - shift)
+                    (row + key).store(power)
+                    total.value += power
+            rows = values + first * layout.value_strides[2]
+            self._lone_mix(rows, seen, scores, shrinks, mixed)
+        for head, row, top, total in zip(heads, mixed, tops, totals, strict=True):
+            inverse = _inverse(fold_lanes(total.value, Vector.__add__))
+            target = result + dot(head, layout.result_strides(layout.value_size))
+            for column, size in code.strips(layout.value_size, lanes):
+                (target + column).store((row + column).load(size) * inverse)
+            pair = assemble([_finite(top.value.lane(0)), inverse])
+            (statistics + dot(head, layout.result_strides(2))).store(pair)
+
+    def _lone_scores(
+        self,
+        pointers: list[Pointer],
+        keys: Pointer,
+        heads: list[list[Index]],
+        first: Index,
+        stop: Vector,
+    ) -> list[Vector]:
+        """Each head's scores for a vector of keys."""
+        code, layout, lanes = keys.code, self.layout, self.lanes
+        queries = [pointers[0] + dot(head, layout.query_strides) for head in heads]
+        numbers = [(stop - 1).at_most(first + lane) for lane in range(lanes)]
+
+        def sums(chosen: list[Vector]) -> list[Vector]:
+            if half := len(chosen) // 2:
+                return list(
+                    map(_sum_each, zip(sums(chosen[:half]), sums(chosen[half:]), strict=True))
+                )
+            row, found = keys + chosen[0] * layout.key_strides[2], []
+            for column in range(0, layout.size, lanes):
+                size = min(lanes, layout.size - column)
+                key = widened(load_floats(row + column, size), lanes)
+                parts = [widened((query + column).load(size), lanes) for query in queries]
+                found = [
+                    key.multiply_add(a, found[n]) if found else key * a for n, a in enumerate(parts)
+                ]
+            return found
+
+        scores = [each * self.scoring.scale for each in sums(numbers)]
+        if (strides := layout.mask_strides) is not None:
+            for number, head in enumerate(heads):
+                row = pointers[4] + dot(head, strides[:3])
+                scores[number] += assemble([(row + key * strides[3]).load() for key in numbers])
+        seen = code.literals(range(lanes), INT32) < (stop - first).convert(INT32)
+        return [seen.select(score, -np.inf) for score in scores]
+
+    def _lone_mix(
+        self,
+        values: Pointer,
+        keys: Vector,
+        shares: list[Pointer],
+        shrinks: list[Vector],
+        mixed: list[Pointer],
+    ) -> None:
+        code, layout, lanes = values.code, self.layout, self.lanes
+        span = lanes * (8 if len(shares) <= self.machine.target.registers // 16 else 4)
+        for start, size in code.strips(layout.value_size, span):
+            columns = [(start + n, min(lanes, size - n)) for n in range(0, size, lanes)]
+            tile = [
+                [code.mutable((row + column).load(n) * shrink.first(n)) for column, n in columns]
+                for row, shrink in zip(mixed, shrinks, strict=True)
+            ]
+            for key in code.loop(0, keys):
+                row = values + key * layout.value_strides[2]
+                factors = [(each + key).load() for each in shares]
+                for number, (column, n) in enumerate(columns):
+                    value = load_floats(row + column, n)
+                    for totals, factor in zip(tile, factors, strict=True):
+                        totals[number].value = value.multiply_add(factor, totals[number].value)
+            for row, totals in zip(mixed, tile, strict=True):
+                for (column, _), total in zip(columns, totals, strict=True):
+                    (row + column).store(total.value)
