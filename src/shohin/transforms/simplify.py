@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shohin import ops
-from shohin.ir.composites import BatchNorm, Dropout, Softmax
 from shohin.ir.contraction import Conv
 from shohin.ir.core import Primitive, Value, apply, without_repeats
 from shohin.ir.elementwise import Elementwise, Map, Select
@@ -16,14 +15,11 @@ from shohin.ir.movement import (
     Concat,
     Pad,
     Reshape,
-    Slice,
     Transpose,
     inverse_order,
 )
-from shohin.ir.reduction import Reduce
 from shohin.ir.shapes import broadcast_shape
 from shohin.ir.window import Window
-from shohin.specs import Shape
 from shohin.transforms.passes import enabled, rewrite
 
 
@@ -44,25 +40,6 @@ def merge_views(operation: Primitive, inputs: list[Value]) -> Value | None:
     return None
 
 
-def _in_order(operation: Primitive, order: tuple[int, ...]) -> Primitive | None:
-    """What does to x that which `operation` does to transpose(x, order)."""
-
-    def back(shape: Shape) -> Shape:
-        return tuple(shape[axis] for axis in inverse_order(order))
-
-    match operation:
-        case Elementwise() | Dropout():
-            return operation
-        case Concat() | Gather() | Softmax() | BatchNorm():
-            return replace(operation, axis=order[operation.axis])
-        case Reduce(function, axes):
-            return Reduce(function, tuple(sorted(order[axis] for axis in axes)))
-        case Slice() | Pad():
-            starts, steps, shape = map(back, (operation.starts, operation.steps, operation.shape))
-            return replace(operation, starts=starts, steps=steps, shape=shape)
-    return None
-
-
 def sink_transposes(operation: Primitive, inputs: list[Value]) -> Value | None:
     """f(transpose(x), y) -> transpose(f(x, untranspose(y))).
 
@@ -75,7 +52,7 @@ def sink_transposes(operation: Primitive, inputs: list[Value]) -> Value | None:
     leader = max(transposed, key=lambda value: value.size)
     assert isinstance(leader.operation, Transpose)
     order = leader.operation.order
-    inner = _in_order(operation, order)
+    inner = operation.in_order(order)
     if inner is None:
         return None
     if not isinstance(operation, Concat) and leader.size < max(value.size for value in data):
