@@ -18,7 +18,7 @@ from shohin.cli.inspect import inspect
 from shohin.cli.plan import plan
 from shohin.cli.progress import ERASE_LINE, on_terminal
 from shohin.cli.run import run
-from shohin.cli.terminal import printable
+from shohin.cli.terminal import one_line
 from shohin.errors import ShohinError
 from shohin.runtime.limits import out_of_memory
 
@@ -28,7 +28,7 @@ __all__ = ["main"]
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         erase = ERASE_LINE if on_terminal() else ""  # It may show some progress.
-        click.echo(f"{erase}Warning: {printable(record.getMessage())}", err=True)
+        click.echo(f"{erase}Warning: {one_line(record.getMessage())}", err=True)
 
 
 class _Commands(click.Group):
@@ -42,12 +42,12 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ShohinError as error:
-            raise click.ClickException(printable(str(error))) from None
+            raise click.ClickException(one_line(str(error))) from None
         except BrokenPipeError:
             raise  # click ends quietly when a reader such as `head` has had enough.
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(printable(f"{where}{error.strerror or error}")) from None
+            raise click.ClickException(one_line(f"{where}{error.strerror or error}")) from None
         except MemoryError as error:
             raise click.ClickException(str(out_of_memory("the command", error))) from None
         except KeyboardInterrupt:

@@ -9,7 +9,7 @@ import click
 
 from shohin.cli import options, paths
 from shohin.cli.progress import Bar
-from shohin.cli.terminal import say, say_json
+from shohin.cli.terminal import say_json, say_lines
 
 
 @click.command(short_help="Will it train here, in how much memory, and what blocks it?")
@@ -50,4 +50,4 @@ def plan(
     if as_json:
         say_json(planned.as_dict())
     else:
-        say(str(planned))
+        say_lines(str(planned))
