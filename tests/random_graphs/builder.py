@@ -376,7 +376,7 @@ class Builder:
         cotangents = [self.fresh(each.shape, each.dtype) for each in outputs]
         try:
             return dict(zip(sources, pull_back(outputs, cotangents, sources), strict=True))
-        except UnsupportedError:  # While and Barrier have no gradient.
+        except UnsupportedError:  # Barrier has no gradient.
             return {}
 
     def spoil_inputs(self):
@@ -408,7 +408,9 @@ def random_case(seed):
         updates = {}
         for variable in list(builder.variables):
             if variable in gradients:
-                updates[variable.operation.name] = variable - gradients[variable] * 0.125
+                updates[variable.operation.name] = (
+                    variable - ops.cast(gradients[variable], variable.dtype) * 0.125
+                )
             elif is_float(variable.dtype) and builder.chance(0.5):
                 source = builder.choose([builder.pick(), *builder.variables])
                 updates[variable.operation.name] = builder.coerce(source, variable)

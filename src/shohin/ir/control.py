@@ -24,7 +24,7 @@ from shohin.ir.core import (
     zeros_like,
 )
 from shohin.ir.dtypes import BOOL, is_float
-from shohin.ir.elementwise import iota, where
+from shohin.ir.elementwise import iota, where, widen
 from shohin.ir.gradient import pull_back
 from shohin.ir.graphs import Graph, ancestors, inline, interpret, replay
 from shohin.ir.movement import flip, reshape
@@ -95,7 +95,7 @@ class If(Primitive):
         def backward(branch: Graph) -> Body:
             def body() -> list[Value]:
                 parts = pull_back(branch.outputs, cotangents, _chosen(branch.inputs, wanted[1:]))
-                return _rebind(parts, branch, node.inputs[1:], cotangents)
+                return rebind(parts, branch, node.inputs[1:], cotangents)
 
             return body
 
@@ -103,7 +103,7 @@ class If(Primitive):
         return _spread(parts, wanted)
 
 
-def _rebind(
+def rebind(
     values: Sequence[Value], region: Graph, arguments: Sequence[Value], kept: Sequence[Value | None]
 ) -> list[Value]:
     """Values computed from a region's own inputs, built again on `arguments`."""
@@ -132,7 +132,9 @@ class While(Primitive):
     def gradients(
         self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]
     ) -> Sequence[Value | None]:
-        raise UnsupportedError(f"{node.origin} has no gradient: its number of turns is not fixed")
+        from shohin.ir.unwinding import while_gradients
+
+        return while_gradients(self.body, node, cotangents, wanted)
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ class Scan(Primitive):
         present = [each is not None for each in cotangents[count:]]
         last = [each or zeros_like(value) for each, value in zip(cotangents, initial, strict=False)]
         carried = [*_chosen(last, floats), *map(zeros_like, _chosen(captured, wanted[end:]))]
-        threads, sums = sum(floats), len(carried)
+        carried, threads, sums = list(map(widen, carried)), sum(floats), len(carried)
 
         def backward(*arguments: Value) -> list[Value]:
             incoming = [
@@ -190,7 +192,7 @@ class Scan(Primitive):
                 *_spread(arguments[sums + end :], present),
             ]
             parts = pull_back(self.body.outputs, incoming, _chosen(self.body.inputs, flowing))
-            parts = _rebind(parts, self.body, [*arguments[sums : sums + end], *captured], incoming)
+            parts = rebind(parts, self.body, [*arguments[sums : sums + end], *captured], incoming)
             split = len(parts) - (sums - threads)
             totals = [a + b for a, b in zip(arguments[threads:sums], parts[split:], strict=True)]
             return [*parts[:threads], *totals, *parts[threads:split]]

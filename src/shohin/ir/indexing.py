@@ -68,7 +68,7 @@ class Gather(Primitive):
 
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         x, indices = node.inputs
-        return _scatter(zeros_like(x), indices, cotangent, self.axis, "add")
+        return _scatter(widen(zeros_like(x)), indices, cotangent, self.axis, "add")
 
     def in_order(self, order: tuple[int, ...]) -> Primitive:
         return Gather(order[self.axis])
@@ -120,7 +120,7 @@ class Scatter(Primitive):
             return -pick(cotangent) if position else cotangent
         if self.function == "replace":
             if position == 0:
-                return combine(cotangent, zeros_like(updates), "replace")
+                return combine(cotangent, widen(zeros_like(updates)), "replace")
             turns = constant(np.arange(indices.size, dtype=np.int64))
             last = _scatter(full([x.shape[self.axis]], 0, INT64), indices, turns, 0, "replace")
             won = elementwise("equal", apply(Gather(0), last, indices), turns)
