@@ -23,6 +23,7 @@ from shohin.backend.plan import fusion
 from shohin.backend.plan.fusion import Anchor, FormulaBuilder, Group
 from shohin.backend.plan.launches import DepthwiseGradient, Launch
 from shohin.backend.plan.steps import Access, Jump, Label, Run, Schedule, Step
+from shohin.backend.plan.unfused import Unfused
 from shohin.backend.plan.views import (
     Buffer,
     Expression,
@@ -107,7 +108,11 @@ class _Scheduler:
         uses = Counter(value for node in graph.nodes for value in set(node.inputs))
         for node in graph.nodes:
             self._origin = node.origin
-            self._node(node)
+            if isinstance(node.operation, Scatter) and wanted.get(node.output):
+                # Straight into the result, so that a cache that later steps read is never moved.
+                self._plain_kernel(node, wanted[node.output].pop())
+            else:
+                self._node(node)
             for value in node.outputs:
                 destinations = wanted.get(value, [])
                 if uses[value] + len(destinations) > 1 and isinstance(
@@ -324,16 +329,19 @@ class _Scheduler:
         results = math.prod(extent for reduced, extent in merged if not reduced)
         return Anchor(builder.in_memory, results // columns, columns, build)
 
-    def _plain_kernel(self, node: Node) -> None:
+    def _plain_kernel(self, node: Node, into: View | None = None) -> None:
         """A kernel of contiguous operands and no epilogue."""
         operation, inputs = node.operation, node.inputs
         in_place = isinstance(operation, Scatter)
-        sources = [Access(self.dense(value)) for value in inputs[in_place:]]
-        results = [self._fresh(value) for value in node.outputs]
+        bound = operation.bind(self, *inputs) if isinstance(operation, Unfused) else None
+        sources = list(map(Access, bound[1] if bound else map(self.dense, inputs[in_place:])))
+        results = [into or self._fresh(value) for value in node.outputs]
         if in_place:
             self._copy(results[0], inputs[0])
         kernel: Kernel
-        if isinstance(operation, DepthwiseGradient):
+        if bound:
+            kernel = bound[0]
+        elif isinstance(operation, DepthwiseGradient):
             x = inputs[0]
             sizes = x.dtype, x.shape[0], x.shape[-1], operation.window
             kernel = DepthwiseGradientKernel(self.machine, *sizes, False, operation.splits)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from shohin.backend.kernels.sliding import depthwise_splits
 from shohin.backend.kernels.tile import panel_width
 from shohin.backend.kernels.winograd import filter_matrix
 from shohin.backend.plan import launches
+from shohin.backend.plan.attention import select_attention
+from shohin.backend.plan.blocks import BlockSelection
 from shohin.ir.contraction import (
     Conv,
     ConvFilterGradient,
@@ -69,7 +72,11 @@ class Selection:
     machine: Machine
     winograd: bool = True  # Faster, but its transformed filters take up to four times the room.
 
-    def rule(self, operation: Primitive, inputs: list[Value]) -> Value | None:
+    @cached_property
+    def _blocks(self) -> BlockSelection:
+        return BlockSelection(self.machine)
+
+    def rule(self, operation: Primitive, inputs: list[Value]) -> Value | list[Value] | None:
         match operation:
             case Matmul():
                 return self._matmul(*inputs)
@@ -89,7 +96,9 @@ class Selection:
                 return apply(launches.Sliding(result, window, True, function), *inputs)
             case Reduce():
                 return self._split_reduction(operation, inputs[0])
-        return None
+        return self._blocks.rule(operation, inputs) or select_attention(
+            self.machine, operation, inputs
+        )
 
     def _pack(self, b: Value, leading: int, width: int) -> Value:
         """[leading..., taps..., depth, columns] -> [leading..., panels, taps..., depth, width]."""
