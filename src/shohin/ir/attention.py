@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, as a composite that has kernels of its own.
+"""Scaled dot-product attention, which has kernels of its own.
 
 Tensors are [batch, heads, positions, size]. Keys and values may have fewer heads than queries:
 each then serves a group of neighbouring heads. A query that may see no key gives zeros.
@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shohin.ir.composites import Composite
 from shohin.ir.contraction import matmul
-from shohin.ir.core import Node, TensorType, Value, apply_many, constant, variable
+from shohin.ir.core import Node, Primitive, TensorType, Value, apply_many, constant, full, variable
 from shohin.ir.dtypes import BOOL, FLOAT32, INT64, is_float
-from shohin.ir.elementwise import cast, elementwise, exp, iota, log, where, widen
+from shohin.ir.elementwise import cast, elementwise, exp, iota, where, widen
 from shohin.ir.graphs import Graph, interpret
 from shohin.ir.indexing import scatter
-from shohin.ir.movement import broadcast, move_axis, reshape, with_rank
+from shohin.ir.movement import broadcast, concat, move_axis, reshape, slice_axis, with_rank
 from shohin.ir.reduction import reduce_max, reduce_sum
 from shohin.ir.shapes import require
 from shohin.specs import Array
@@ -56,43 +55,49 @@ def _by_group(x: Value, key: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class _Scored(Composite):
+class _Scored(Primitive):
     scoring: Scoring
 
-    def evaluate(self, *inputs: Array) -> list[Array]:  # type: ignore[override]
+    def evaluate(self, *inputs: Array) -> list[Array]:
         return interpret(Graph((), tuple(self.decompose(*map(constant, inputs)))), [])
 
-    def decompose(self, *inputs: Value) -> list[Value]:  # type: ignore[override]
+    def decompose(self, *inputs: Value) -> list[Value]:
+        """Its meaning, in other primitives."""
         raise NotImplementedError
+
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return None if axis else 0
 
 
 @dataclass(frozen=True)
 class Attention(_Scored):
     """Takes queries, keys, values, an offset for each sample, and perhaps a mask to add.
 
-    Gives the result, and each query's log(sum(exp(scores))), or 0 where it sees nothing.
+    Gives the result, and for each query its top score and the inverse of its sum of powers. One
+    logarithm would not do for both, since a mask may add a number that swamps it.
     """
 
-    def infer(self, x: TensorType, *others: TensorType) -> list[TensorType]:  # type: ignore[override]
-        return [TensorType((*x.shape[:3], size), x.dtype) for size in (others[1].shape[3], 1)]
+    def infer(self, x: TensorType, *others: TensorType) -> list[TensorType]:
+        return [TensorType((*x.shape[:3], size), x.dtype) for size in (others[1].shape[3], 2)]
 
-    def decompose(self, *inputs: Value) -> list[Value]:  # type: ignore[override]
+    def decompose(self, *inputs: Value) -> list[Value]:
         query, key, value, *rest = inputs
         scores = self.scoring.scores(query, key, *rest)
         top = reduce_max(scores, 3, keep=True)
         blind = elementwise("equal", top, -np.inf)
         top = where(blind, 0, top)
         powers = exp(scores - top)
-        total = where(blind, 1, reduce_sum(powers, 3, keep=True))
+        inverse = where(blind, 0, 1 / (reduce_sum(powers, 3, keep=True) + cast(blind, top.dtype)))
         mixed = matmul(_by_group(powers, key), widen(value))
-        return [reshape(mixed, (*query.shape[:3], value.shape[3])) * (1 / total), top + log(total)]
+        result = reshape(mixed, (*query.shape[:3], value.shape[3])) * inverse
+        return [result, concat([top, inverse], 3)]
 
     def gradients(
         self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]
     ) -> list[Value | None]:
-        (result, log_total), cotangent = node.outputs, cotangents[0]
+        (result, statistics), cotangent = node.outputs, cotangents[0]
         assert cotangent is not None and cotangents[1] is None
-        operands = cotangent, log_total, reduce_sum(cotangent * result, 3, keep=True), *node.inputs
+        operands = cotangent, statistics, reduce_sum(cotangent * result, 3, keep=True), *node.inputs
         backward = AttentionGradient(self.scoring)
         parts = apply_many(backward, *operands)
         found: list[Value | None] = [
@@ -111,17 +116,18 @@ class AttentionGradient(_Scored):
     and then Attention's inputs.
     """
 
-    def infer(self, x: TensorType, *others: TensorType) -> list[TensorType]:  # type: ignore[override]
+    def infer(self, x: TensorType, *others: TensorType) -> list[TensorType]:
         return [TensorType(each.shape, x.dtype) for each in others[2:5]]
 
     def of_scores(self, *inputs: Value) -> tuple[Value, Value]:
         """The softmax of the scores, and their gradient."""
-        cotangent, log_total, expected, query, key, value, *rest = inputs
-        shares = exp(self.scoring.scores(query, key, *rest) - log_total)
+        cotangent, statistics, expected, query, key, value, *rest = inputs
+        top, inverse = (slice_axis(statistics, 3, n, n + 1) for n in (0, 1))
+        shares = exp(self.scoring.scores(query, key, *rest) - top) * inverse
         of_shares = matmul(_by_group(cotangent, key), move_axis(widen(value), -1, -2))
         return shares, shares * (reshape(of_shares, shares.shape) - expected)
 
-    def decompose(self, *inputs: Value) -> list[Value]:  # type: ignore[override]
+    def decompose(self, *inputs: Value) -> list[Value]:
         cotangent, _, _, query, key = inputs[:5]
         shares, of_scores = (_by_group(each, key) for each in self.of_scores(*inputs))
         of_products = of_scores * self.scoring.scale
@@ -173,6 +179,10 @@ def attention(
         )
         operands.append(with_rank(cast(mask, wide.dtype), 4))
     scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, causal, window)
+    if not key.size or not value.size:
+        return full((*query.shape[:3], value.shape[3]), 0, query.dtype)
+    if wide.dtype != FLOAT32:  # The kernels compute in nothing else.
+        return Attention(scoring).decompose(*operands)[0]
     return cast(apply_many(Attention(scoring), *operands)[0], query.dtype)
 
 

@@ -15,11 +15,10 @@ import numpy as np
 
 from shohin.ir.block_formats import BlockMatrix
 from shohin.ir.composites import Composite
-from shohin.ir.contraction import matmul
-from shohin.ir.core import Node, TensorType, Value, apply, apply_many, constant
+from shohin.ir.core import Node, Primitive, TensorType, Value, apply, apply_many, constant
 from shohin.ir.dtypes import FLOAT32, INT64
 from shohin.ir.elementwise import cast, elementwise, exp, log
-from shohin.ir.indexing import check_index, gather
+from shohin.ir.indexing import check_index
 from shohin.ir.movement import reshape
 from shohin.ir.reduction import reduce_max, reduce_sum
 from shohin.ir.shapes import require
@@ -36,7 +35,7 @@ def _slices(rows: range) -> Iterator[range]:
 
 
 @dataclass(frozen=True)
-class BlockMatmul(Composite):
+class BlockMatmul(Primitive):
     """[m, depth] times the transpose of some rows; or, `backward`, [m, rows] times those rows."""
 
     matrix: BlockMatrix
@@ -60,16 +59,15 @@ class BlockMatmul(Composite):
             )
         return np.asarray(sum(parts)) if self.backward else np.concatenate(parts, 1)
 
-    def decompose(self, *inputs: Value) -> Value:
-        weights = self.matrix.values(slice(self.rows.start, self.rows.stop))
-        return matmul(inputs[0], constant(weights if self.backward else weights.T))
-
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
         return apply(replace(self, backward=not self.backward), cotangent)
 
+    def result_axis(self, node: Node, position: int, axis: int) -> int | None:
+        return None if axis else 0
+
 
 @dataclass(frozen=True)
-class BlockRows(Composite):
+class BlockRows(Primitive):
     """The rows that a vector of indices names. It clamps them."""
 
     matrix: BlockMatrix
@@ -81,8 +79,8 @@ class BlockRows(Composite):
     def evaluate(self, *inputs: Array) -> Array:
         return self.matrix.values(np.clip(inputs[0], 0, self.matrix.rows - 1))
 
-    def decompose(self, *inputs: Value) -> Value:
-        return gather(constant(self.matrix.values()), inputs[0], check=False)
+    def result_axis(self, node: Node, position: int, axis: int) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
