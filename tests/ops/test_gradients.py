@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from shohin import ops
+from shohin.ir import unwinding
 from shohin.ir.elementwise import FUNCTIONS
-from tests.support import check_gradients
+from shohin.ir.gradient import pull_back
+from tests.engine import check_compiled
+from tests.support import check_gradients, meaning
 
 WINDOW = ops.window((7, 6), (3, 2), (2, 1), (1, 2), [(1, 2), (0, 1)])
 INDICES = np.array([2, -1, 2, 0])
@@ -95,3 +98,58 @@ def test_scatter_with_repeated_indices(function):
     check_gradients(
         lambda x, updates: [ops.scatter(x, ops.constant(INDICES), updates, 1, function)], x, updates
     )
+
+
+def gradients_of(function):
+    def gradients(*inputs):
+        output = function(*inputs)
+        floats = [each for each in inputs if each.dtype.kind == "f"]
+        return pull_back([output], [ops.full(output.shape, 1, output.dtype)], floats)
+
+    return gradients
+
+
+def open_loop(state, items, carried_along, captured, turns):
+    def turn(number, state, weights):
+        item = ops.gather(items, number)
+        state = ops.tanh(ops.matmul(state, weights) * captured + item)
+        return [number + 1 < turns, number + 1, state, weights]
+
+    return ops.while_loop(turn, turns > 0, [ops.constant(0), state, carried_along])[1]
+
+
+@pytest.mark.parametrize("turns", [0, 1, 3, 7])
+def test_a_loop_that_the_data_ends(turns, monkeypatch):
+    monkeypatch.setattr(unwinding, "_MOST_SLOTS", 3)
+    arrays = [*normal((2, 3), (8, 2, 3), (3, 3), (3,)), np.array(turns)]
+    check_gradients(lambda *inputs: [open_loop(*inputs)], *arrays)
+    if turns == 7:
+        check_compiled(gradients_of(open_loop), *(a.astype("f4") for a in arrays[:4]), arrays[4])
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: ops.sqrt(x * x), [-1, 0, 1]),
+        (lambda x: ops.power(x * x, 0.5), [-1, 0, 1]),
+        (lambda x: ops.where(x > 0, ops.log(x), 0), [0, 0, 0.005]),
+        (lambda x: ops.where(x > 0, ops.power(x, 1.5), 0), [0, 0, 1.5 * 200**0.5]),
+        (lambda x: ops.where(ops.equal(x, 0), 0, 1 / x), [-1, 0, -(200**-2)]),
+        (lambda x: ops.where(x > 0, x, ops.exp(x)), [np.exp(-1), 1, 1]),
+    ],
+)
+def test_an_infinite_slope_that_does_not_count_gives_no_nan(function, expected):
+    (found,) = meaning(gradients_of(function), np.float32([-1, 0, 200]))
+    np.testing.assert_allclose(found, expected, 1e-5)
+
+
+def test_the_gradients_of_float16_do_not_underflow():
+    def mean(table, rows):
+        def turn(state, item):
+            return [ops.scatter(state + item, ops.constant(0), ops.constant(1, np.float16))]
+
+        (total,) = ops.scan(turn, [ops.full([3], 0, np.float16)], [ops.gather(table, rows)], 2)
+        return ops.widen(total) * 1e-9
+
+    (found,) = meaning(gradients_of(mean), np.ones((2, 3), np.float16), np.array([1, 1]))
+    np.testing.assert_allclose(found, [[0, 0, 0], [0, 2e-9, 2e-9]], 1e-5)

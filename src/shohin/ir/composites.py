@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shohin.ir.core import AlongAxis, Node, Pointwise, Primitive, TensorType, Value, apply, constant
 from shohin.ir.dtypes import is_float
-from shohin.ir.elementwise import cast, exp, sqrt, widen
+from shohin.ir.elementwise import cast, exp, sqrt, where, widen
 from shohin.ir.logarithms import log_total
 from shohin.ir.movement import along_axis
 from shohin.ir.reduction import reduce_max, reduce_sum
@@ -42,9 +42,10 @@ class Softmax(Composite, AlongAxis):
         return powers * (1 / reduce_sum(powers, self.axis, keep=True))
 
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
-        y = node.output
+        y = exp(node.output) if self.logarithm else node.output
+        y = where(y >= 0, y, 0)  # A row that is all masked is NaN, which the model then drops.
         if self.logarithm:
-            return cotangent - exp(y) * reduce_sum(cotangent, self.axis, keep=True)
+            return cotangent - y * reduce_sum(cotangent, self.axis, keep=True)
         return y * (cotangent - reduce_sum(cotangent * y, self.axis, keep=True))
 
 

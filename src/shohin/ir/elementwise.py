@@ -60,6 +60,19 @@ def _shared(g: Value, wins: Value, a: Value, b: Value) -> Value:
     return where(wins, g, where(elementwise("equal", a, b), g * 0.5, 0))
 
 
+def _unless_zero(x: Value, gradient: Value) -> Value:
+    """Zero where x is, though the slope there be infinite or NaN.
+
+    So the branch that `where` did not choose cannot spoil the gradient.
+    """
+    return where(elementwise("equal", x, 0), 0, gradient)
+
+
+def _of_base(g: Value, y: Value, a: Value, b: Value) -> Value:
+    steep = elementwise("equal", a, 0) & (b < 1)
+    return where(steep, 0, _unless_zero(g * b, g * b * power(a, b - 1)))
+
+
 def _of(function: str) -> Callable[..., Value]:
     return lambda *operands: elementwise(function, *operands)
 
@@ -74,11 +87,12 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "ceil": ScalarFunction("f", np.ceil),
     "round": ScalarFunction("f", np.rint),
     "truncate": ScalarFunction("f", np.trunc),
-    "sqrt": ScalarFunction("f", np.sqrt, [lambda g, y, x: g * 0.5 / y]),
-    "exp": ScalarFunction("f", np.exp, [lambda g, y, x: g * y]),
-    "expm1": ScalarFunction("f", np.expm1, [lambda g, y, x: g * (y + 1)]),
-    "log": ScalarFunction("f", np.log, [lambda g, y, x: g / x]),
-    "log1p": ScalarFunction("f", np.log1p, [lambda g, y, x: g / (x + 1)]),
+    # A distance of zero has no gradient, as with PyTorch's norms.
+    "sqrt": ScalarFunction("f", np.sqrt, [lambda g, y, x: where(y > 0, g * 0.5 / y, 0)]),
+    "exp": ScalarFunction("f", np.exp, [lambda g, y, x: _unless_zero(g, g * y)]),
+    "expm1": ScalarFunction("f", np.expm1, [lambda g, y, x: _unless_zero(g, g * (y + 1))]),
+    "log": ScalarFunction("f", np.log, [lambda g, y, x: _unless_zero(g, g / x)]),
+    "log1p": ScalarFunction("f", np.log1p, [lambda g, y, x: _unless_zero(g, g / (x + 1))]),
     "tanh": ScalarFunction("f", np.tanh, [lambda g, y, x: g * (1 - y * y)]),
     "sigmoid": ScalarFunction(
         "f", lambda x: np.exp(-np.logaddexp(0, -x)), [lambda g, y, x: g * y * (1 - y)]
@@ -99,7 +113,12 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         "fiu", np.multiply, [lambda g, y, a, b: g * b, lambda g, y, a, b: g * a]
     ),
     "divide": ScalarFunction(
-        "fiu", _divide, [lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b]
+        "fiu",
+        _divide,
+        [
+            lambda g, y, a, b: _unless_zero(g, g / b),
+            lambda g, y, a, b: _unless_zero(g, -(g * y) / b),
+        ],
     ),
     # The sign follows the dividend, as with C's % and fmod.
     "remainder": ScalarFunction(
@@ -111,7 +130,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         "fiu",
         _power,
         [
-            lambda g, y, a, b: where(elementwise("equal", b, 0), 0, g * b * power(a, b - 1)),
+            _of_base,
             lambda g, y, a, b: where(elementwise("equal", a, 0), 0, g * y * log(a)),
         ],
     ),
@@ -234,7 +253,7 @@ class Cast(Elementwise):
         return x.astype(self.dtype)
 
     def gradient(self, node: Node, cotangent: Value, position: int) -> Value:
-        return cast(cotangent, node.inputs[0].dtype)
+        return cast(cotangent, compute_type(node.inputs[0].dtype))
 
 
 @dataclass(frozen=True)

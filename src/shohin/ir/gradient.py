@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shohin.ir.core import Node, Value, origin, zeros_like
 from shohin.ir.dtypes import is_float
-from shohin.ir.elementwise import Map
+from shohin.ir.elementwise import Map, widen
 from shohin.ir.graphs import ancestors
 from shohin.ir.reduction import sum_to
 
@@ -35,6 +35,7 @@ def pull_back(
     """The gradient, for each source, of the sum of outputs times their cotangents.
 
     Only nodes between the sources and the outputs are visited, so frozen layers need no rule.
+    The gradients of float16 values are float32: one pixel's share of a mean would underflow.
     """
     boundary = set(sources)
     nodes = ancestors(outputs, stop=boundary.__contains__)
@@ -43,7 +44,7 @@ def pull_back(
 
     def add(value: Value, part: Value | None) -> None:
         if part is not None and value in active:
-            part = part if part.shape == value.shape else sum_to(part, value.shape)
+            part = widen(part) if part.shape == value.shape else sum_to(widen(part), value.shape)
             totals[value] = totals[value] + part if value in totals else part
 
     for output, cotangent in zip(outputs, cotangents, strict=True):
@@ -58,4 +59,4 @@ def pull_back(
                 parts = node.operation.gradients(node, incoming, wanted)
                 for value, part in zip(node.inputs, parts, strict=True):
                     add(value, part)
-    return [totals[source] if source in totals else zeros_like(source) for source in sources]
+    return [totals.get(source) or widen(zeros_like(source)) for source in sources]
