@@ -15,6 +15,7 @@ from shohin import ops
 from shohin.ir.core import Value, apply
 from shohin.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, extremes
 from shohin.ir.movement import Pad
+from shohin.ir.quantized import Quantize
 from shohin.ir.shapes import require
 from shohin.specs import Array, DType
 
@@ -65,8 +66,22 @@ def centre(raw: Value, zero_point: ArrayLike, dtype: DType = INT16) -> Value:
 
 
 def dequantize(raw: Value, scale: ArrayLike, zero_point: ArrayLike) -> Value:
-    centred = centre(raw, zero_point, INT32 if raw.dtype.itemsize < 4 else INT64)
+    centred = centre(raw, zero_point, FLOAT32 if raw.dtype.itemsize < 4 else INT64)
     return ops.cast(centred, FLOAT32) * _operand(scale, FLOAT32)
+
+
+def whole_steps(
+    steps: Value, zero: Value | None, low: int, high: int, dtype: DType = FLOAT32
+) -> Value:
+    """clip(round(steps) + zero, low, high), with halves to even.
+
+    As float32, its gradient passes straight through the rounding, and stops where it clips.
+    """
+    zero = ops.constant(0, FLOAT32) if zero is None else ops.cast(zero, FLOAT32)
+    rank = max(steps.rank, zero.rank)
+    operands = (ops.with_rank(each, rank) for each in (ops.cast(steps, FLOAT32), zero))
+    direct = dtype if dtype in (np.int8, np.uint8) else FLOAT32
+    return ops.cast(apply(Quantize(direct, low, high), *operands), dtype)
 
 
 def _nearest_integer(x: Value) -> Value:

@@ -19,6 +19,7 @@ from shohin.formats.onnx.tensors import element_type
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, INT16, INT32, is_float
 from shohin.ir.shapes import normal_axis, replaced, require
+from shohin.ops.quantization import whole_steps
 from shohin.specs import DType
 
 
@@ -45,13 +46,13 @@ def _spread(factor: Value, x: Value, axis: int, block_size: int = 0) -> Value:
 
 
 def _quantized(steps: Value, zero: Value | None, dtype: DType, saturate: int = 1) -> Value:
-    steps = ops.widen(steps) if is_float(dtype) else ops.round_even(ops.widen(steps))
-    if zero is not None:
-        steps = steps + ops.cast(zero, steps.dtype)
+    steps = ops.widen(steps)
     if is_float(dtype):
-        return convert(steps, dtype, saturate)
+        shifted = steps if zero is None else steps + ops.cast(zero, steps.dtype)
+        return convert(shifted, dtype, saturate)
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
-    return ops.cast(ops.clip(steps, int(limits.min), int(limits.max)), dtype)
+    steps = steps if steps.dtype == FLOAT32 else ops.round_even(steps)
+    return whole_steps(steps, zero, int(limits.min), int(limits.max), dtype)
 
 
 def _centred(x: Value, zero: Value | None, dtype: DType) -> Value:

@@ -19,6 +19,7 @@ from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, extremes, is_float
 from shohin.ir.shapes import require
 from shohin.ops import trigonometry
+from shohin.ops.quantization import whole_steps
 from shohin.specs import DType
 
 Broadcasting = Literal["numpy", "none", "explicit"]
@@ -238,5 +239,6 @@ def fake_quantize(
     if low.array is None or high.array is None or np.any(low.array > high.array):
         steps = ops.where(x <= ops.minimum(low, high), 0, steps)
         steps = ops.where(x > ops.maximum(low, high), levels - 1, steps)
-    rounded = ops.round_even(steps) + (steps - ops.stop_gradient(steps))
+    rounded = whole_steps(steps, None, 0, levels - 1)
+    rounded = ops.cast(rounded, x.dtype)
     return rounded * ((output_high - output_low) / (levels - 1)) + output_low
