@@ -9,6 +9,7 @@ from shohin.errors import InputError
 
 _NEON, _SSE2, _AVX2, _AVX512 = (TARGETS[name] for name in ("neon", "portable", "avx2", "avx512"))
 _ARMV8_2 = ("lse", "rcpc", "dotprod")
+_ARMV8_6 = (*_ARMV8_2, "i8mm", "bf16")
 
 
 def _variant(base: Target, level2_kibibytes: int, *features: str) -> Target:
@@ -30,6 +31,10 @@ CPUS: dict[str, dict[str, Target]] = {
         "cortex-a76": _variant(_NEON, 512, *_ARMV8_2),
         "cortex-a78": _variant(_NEON, 256, *_ARMV8_2),
         "neoverse-n1": _variant(_NEON, 1024, *_ARMV8_2),
+        "cortex-a710": _variant(_NEON, 256, *_ARMV8_6),
+        "neoverse-n2": _variant(_NEON, 1024, *_ARMV8_6),
+        "neoverse-v1": _variant(_NEON, 1024, *_ARMV8_6),
+        "neoverse-v2": _variant(_NEON, 1024, *_ARMV8_6),
     },
     "x86_64-linux": {
         "x86-64": _SSE2,
@@ -38,6 +43,7 @@ CPUS: dict[str, dict[str, Target]] = {
         "x86-64-v4": _AVX512,
         "alderlake": _variant(_AVX2, 512, "avxvnni"),
         "cascadelake": _variant(_AVX512, 1024, "avx512vnni"),
+        "znver4": _variant(_AVX512, 1024, "avx512vnni", "avx512vbmi", "avx512bf16"),
     },
 }
 

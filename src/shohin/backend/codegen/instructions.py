@@ -7,15 +7,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shohin.backend.codegen.function import Function
+from shohin.backend.codegen.halves import add_bfloat16_products
 from shohin.backend.codegen.vector import Vector
 
 INT32 = np.dtype(np.int32)
 
 
 def add_products(total: Vector, a: Vector, b: Vector) -> Vector:
-    """total + a * b. Small integers are widened, `products_per_lane` of them to each lane."""
+    """total + a * b. Narrower factors are widened, `products_per_lane` of them to each lane."""
     if a.dtype.itemsize == 1:
         return _add_byte_products(total, a, b.convert(np.int8))
+    if total.is_float and not a.is_float:
+        return add_bfloat16_products(total, a, b)
     if a.dtype == total.dtype:
         return a.multiply_add(b, total)
     if a.lanes == total.lanes:

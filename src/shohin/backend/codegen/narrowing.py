@@ -82,6 +82,43 @@ def nearest_bytes(steps: Vector, zero: Vector, dtype: DType) -> Vector:
     return joined(raw, steps.lanes)
 
 
+def _zipped(a: Vector, b: Vector, dtype: DType) -> list[Vector]:
+    """The low and the high halves of each 16 bytes of a and b, element by element."""
+    a, b = a.bitcast(dtype), b.bitcast(dtype)
+    half = 8 // dtype.itemsize
+    picks = [lane for lane in range(a.lanes) if lane % (2 * half) < half]
+    return [
+        a.shuffle([lane + shift + side for lane in picks for side in (0, a.lanes)], b)
+        for shift in (0, half)
+    ]
+
+
+def interleaved_words(rows: Sequence[Vector], dtype: DType) -> Vector:
+    """Rows of bytes as int32 that each hold a lane of all: four as they are, or two as int16.
+
+    The last row stands in for missing ones. The result is padded to whole registers.
+    """
+    count, lanes = 4 // dtype.itemsize, rows[0].lanes
+    if count == 2:
+        rows = [row.convert(INT16) for row in rows]
+    size = register_lanes(rows[0])
+    blocks = size * dtype.itemsize // 16
+    # Zipping stays within 16 bytes, so first deal each block the lanes that it must end with.
+    order = [part * blocks + block for block in range(blocks) for part in range(count)]
+    unit = INT32 if count == 4 else np.dtype(np.int64)
+    words = []
+    for parts in zip(*(pieces(row, size) for row in rows), strict=True):
+        dealt = [each.bitcast(unit).shuffle(order) for each in parts]
+        dealt += dealt[-1:] * (count - len(dealt))
+        if count == 4:
+            upper, lower = (_zipped(dealt[n], dealt[n + 1], _UINT8) for n in (0, 2))
+            pairs = list(zip(upper, lower, strict=True))
+        else:
+            pairs = [(dealt[0], dealt[1])]
+        words += [each.bitcast(INT32) for pair in pairs for each in _zipped(*pair, INT16)]
+    return joined(words, min(-(-lanes // words[0].lanes), len(words)) * words[0].lanes)
+
+
 def look_up(x: Vector, table: bytes) -> Vector:
     """The table's uint8 entry at each byte's bits. `Target.lookup_cost` must be finite."""
     x, target = x.convert(_UINT8), x.code.target

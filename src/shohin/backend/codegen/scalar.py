@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shohin.backend.codegen import mathematics, narrowing
+from shohin.backend.codegen.halves import to_bfloat16
 from shohin.backend.codegen.instructions import high_product
 from shohin.backend.codegen.vector import Vector
 from shohin.ir.elementwise import Elementwise
@@ -120,6 +121,8 @@ def apply_quantized(operation: Elementwise, operands: list[Vector]) -> Vector:
 def cast(x: Vector, dtype: DType) -> Vector:
     if isinstance(x, _Quantized) and dtype == np.float32:
         return x.whole
+    if dtype.name == "bfloat16":  # Only a product's operands: other narrow casts were expanded.
+        return to_bfloat16(x)
     if not x.is_float or dtype.kind not in "iu":
         return x.convert(dtype)
     wide = np.dtype(np.int32) if dtype.itemsize < 4 else dtype

@@ -62,11 +62,24 @@ class Target:
         """How many adjacent products one instruction sums into each lane."""
         if dtype.itemsize == 1:
             return 4
-        return 2 if self.is_x86 and dtype == "int16" else 1
+        return 2 if dtype.name == "bfloat16" or (self.is_x86 and dtype == "int16") else 1
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return not self.features.isdisjoint({"avx512bf16", "bf16"})
+
+    def multiplies_matrices(self, dtype: DType) -> bool:
+        """Whether one instruction takes two rows by two columns, eight bytes of each."""
+        return {"int8": "i8mm", "bfloat16": "bf16"}.get(dtype.name) in self.features
+
+    def depth_step(self, dtype: DType) -> int:
+        """How many elements of a row the register tile takes at once."""
+        return self.products_per_lane(dtype) * (2 if self.multiplies_matrices(dtype) else 1)
 
     def multiplies_and_adds(self, dtype: DType) -> bool:
         """Whether one instruction does both."""
-        return self.has_vnni if self.is_x86 and dtype.itemsize < 4 else self.has_fused_multiply_add
+        is_small_integer = dtype.kind in "iu" and dtype.itemsize < 4
+        return self.has_vnni if self.is_x86 and is_small_integer else self.has_fused_multiply_add
 
     @property
     def multiplies_by_lane(self) -> bool:
