@@ -18,7 +18,7 @@ from shohin.ir.dtypes import BOOL, FLOAT32, INT64, is_float
 from shohin.ir.elementwise import cast, elementwise, exp, iota, where, widen
 from shohin.ir.graphs import Graph, interpret
 from shohin.ir.indexing import scatter
-from shohin.ir.movement import broadcast, concat, move_axis, reshape, slice_axis, with_rank
+from shohin.ir.movement import broadcast, concat, move_axis, reshape, split, with_rank
 from shohin.ir.reduction import reduce_max, reduce_sum
 from shohin.ir.shapes import require
 from shohin.specs import Array
@@ -34,12 +34,14 @@ class Scoring:
     scale: float
     causal: bool = False  # It sees no later key...
     window: int = 0  # ...and, unless this is 0, only so many, its own included.
+    cap: float = 0  # Unless it is 0, products are squashed to within it.
 
     def scores(self, query: Value, key: Value, offset: Value, *mask: Value) -> Value:
         """[batch, heads, queries, keys], with minus infinity for what may not be seen."""
         shape = (*query.shape[:3], key.shape[2])
         product = matmul(_by_group(query, key), move_axis(widen(key), -1, -2))
         scores = reshape(product, shape) * self.scale
+        scores = elementwise("tanh", scores / self.cap) * self.cap if self.cap else scores
         scores = scores + mask[0] if mask else scores
         if not self.causal:
             return scores
@@ -122,7 +124,7 @@ class AttentionGradient(_Scored):
     def of_scores(self, *inputs: Value) -> tuple[Value, Value]:
         """The softmax of the scores, and their gradient."""
         cotangent, statistics, expected, query, key, value, *rest = inputs
-        top, inverse = (slice_axis(statistics, 3, n, n + 1) for n in (0, 1))
+        top, inverse = split(statistics, 3, [1, 1])
         shares = exp(self.scoring.scores(query, key, *rest) - top) * inverse
         of_shares = matmul(_by_group(cotangent, key), move_axis(widen(value), -1, -2))
         return shares, shares * (reshape(of_shares, shares.shape) - expected)
@@ -147,12 +149,15 @@ def attention(
     causal: bool = False,
     offset: Value | None = None,
     window: int = 0,
+    cap: float = 0,
+    sinks: Value | None = None,
 ) -> Value:
     """softmax(scale * query key' + mask) value. The scale defaults to 1 / sqrt(size).
 
     `mask` broadcasts to [batch, heads, queries, keys]: floats to add, or whether a key is seen.
     With `causal`, query i sees the keys up to `offset + i`, and later ones are never read. The
-    offset is one integer or one for each sample, and 0 by default.
+    offset is one integer or one for each sample, and 0 by default. `sinks` are one more score for
+    each head, of a key whose value is zero.
     """
     require(
         query.rank == key.rank == value.rank == 4
@@ -178,12 +183,19 @@ def attention(
             f"a mask of {list(mask.shape)} does not fit scores of {list(shape)}",
         )
         operands.append(with_rank(cast(mask, wide.dtype), 4))
-    scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, causal, window)
+    scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, causal, window, cap)
     if not key.size or not value.size:
         return full((*query.shape[:3], value.shape[3]), 0, query.dtype)
-    if wide.dtype != FLOAT32:  # The kernels compute in nothing else.
-        return Attention(scoring).decompose(*operands)[0]
-    return cast(apply_many(Attention(scoring), *operands)[0], query.dtype)
+    operation = Attention(scoring)
+    # The kernels know only float32, and neither of these rare ways to score.
+    if wide.dtype == FLOAT32 and not cap and sinks is None:
+        return cast(apply_many(operation, *operands)[0], query.dtype)
+    result, statistics = operation.decompose(*operands)
+    if sinks is not None:
+        top, inverse = split(statistics, 3, [1, 1])
+        share = exp(reshape(cast(sinks, wide.dtype), (query.shape[1], 1, 1)) - top) * inverse
+        result = result / (1 + share)
+    return cast(result, query.dtype)
 
 
 def cached_attention(

@@ -7,7 +7,7 @@ integer multiplier. A value is `scale * multiplier * level + base * base multipl
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -94,7 +94,7 @@ def _half(blocks: Array, start: int) -> Array:
 
 
 def _five_bits(rest: Array) -> Array:
-    return _fields(rest[:, 4:], 4, 16) | _fields(rest[:, :4], 1, 1) << 4
+    return np.asarray(_fields(rest[:, 4:], 4, 16) | unpacked(rest[:, :4], 1) << 4)
 
 
 def _q2_k(blocks: Array) -> Blocks:
@@ -198,3 +198,51 @@ def gguf_matrix(name: str, type_name: str, contents: Array, shape: Sequence[int]
         return Blocks(**{key: a.reshape(len(part), -1) for key, a in arrays if a is not None})
 
     return BlockMatrix(name, rows, depth, kind.encoding, read, (by_row,))
+
+
+def unpacked(packed: Array, bits: int) -> Array:
+    """Rows of bytes as rows of their fields, the lowest first."""
+    fields = np.empty((*packed.shape, 8 // bits), np.uint8)
+    for number in range(8 // bits):
+        fields[..., number] = packed >> number * bits & (1 << bits) - 1
+    return fields.reshape(len(packed), -1)
+
+
+def linear_matrix(
+    name: str,
+    packed: Array,
+    depth: int,
+    bits: int,
+    block: int,
+    scales: Array,
+    zeros: Array | None = None,
+) -> BlockMatrix:
+    """A matrix of `(code - zero) * scale`, with a scale and a zero for each block of a row.
+
+    `packed` is rows of bytes, with codes of 2, 4 or 8 bits. `zeros` are integers that a code could
+    be, or floats; without them, zero is the middle code. `block` is a power of two from 16.
+    """
+    span, middle = min(block, 256), 1 << bits - 1
+    encoding = Encoding(bits, span, span, middle, floats=scales.dtype.name)
+    if zeros is not None and zeros.dtype.kind in "iu":
+        encoding = replace(encoding, zero=middle - 1, base="scale")  # The rest then fits int8.
+    elif zeros is not None:
+        encoding = replace(encoding, zero=0, base="stored", floats="float32")
+    spans = -(-depth // span)
+
+    def by_span(of_blocks: Array) -> Array:
+        return np.repeat(of_blocks, block // span, 1)[:, :spans]
+
+    def read(rows: slice | Array) -> Blocks:
+        codes = unpacked(packed[rows], bits)[:, : spans * span]
+        codes = np.pad(codes, [(0, 0), (0, spans * span - codes.shape[1])])
+        own = by_span(scales[rows])
+        if zeros is None:
+            return Blocks(codes, own)
+        if encoding.base == "scale":
+            rest = encoding.zero - by_span(zeros[rows]).astype(np.int16)
+            return Blocks(codes, own, base_multipliers=rest.astype(np.int8))
+        own = own.astype(np.float32)
+        return Blocks(codes, own, bases=-own * by_span(zeros[rows]).astype(np.float32))
+
+    return BlockMatrix(name, len(packed), depth, encoding, read, (packed, scales))

@@ -43,7 +43,8 @@ class _Attend(Unfused):
         masks = [_strided(operands, each, rows=False) for each in mask]
         batch, heads, queries, size = query.shape
         sizes = batch, key.shape[1], heads // key.shape[1], queries, key.shape[2], size
-        found = Layout(*sizes, value.shape[3], key.dtype, *strides, masks[0][1] if masks else None)
+        steps = strides[0], strides[1], strides[2], masks[0][1] if masks else None
+        found = Layout(*sizes, value.shape[3], key.dtype, *steps)
         fields = operands.machine, self.scoring, found
         kernel = (
             AttentionGradientKernel(*fields, self.parts) if self.parts else AttentionKernel(*fields)

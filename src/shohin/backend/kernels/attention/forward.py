@@ -205,7 +205,8 @@ class AttentionKernel(AttentionBase):
                 return list(
                     map(_sum_each, zip(sums(chosen[:half]), sums(chosen[half:]), strict=True))
                 )
-            row, found = keys + chosen[0] * layout.key_strides[2], []
+            row = keys + chosen[0] * layout.key_strides[2]
+            found: list[Vector] = []
             for column in range(0, layout.size, lanes):
                 size = min(lanes, layout.size - column)
                 key = widened(load_floats(row + column, size), lanes)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
+import numpy as np
+
 from shohin import ops
-from shohin.errors import UnsupportedError
+from shohin.formats.onnx.operators import decoders
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
-from shohin.ir.dtypes import INT32, INT64
+from shohin.ir.dtypes import FLOAT32, INT32, INT64
 from shohin.ir.shapes import require
 from shohin.ops import normalization
 
@@ -45,19 +46,43 @@ def embed(
     return ops.cast(y, first.dtype), lengths, ops.cast(total, first.dtype)
 
 
-def _visible(mask: Value, batch: int, keys: int) -> Value:
-    """Whether each key counts, as [batch, 1, queries or 1, keys]."""
-    if mask.rank in (2, 3):
-        return ops.reshape(mask > 0, (mask.shape[0], 1, -1, mask.shape[-1]))
-    if mask.shape not in ((batch,), (2 * batch,)):
-        raise UnsupportedError(f"a mask of {mask.type} is not supported")
-    # Where each row's keys end and, if there are twice as many, where they start.
-    bounds = ops.reshape(ops.cast(mask, INT64), (mask.size, 1, 1, 1))
-    places = ops.iota([keys])
-    visible = places < ops.slice_axis(bounds, 0, 0, batch)
-    if mask.size > batch:
-        visible = visible & (places >= ops.slice_axis(bounds, 0, batch, None))
-    return visible
+def _rotated(x: Value, size: int, first: int) -> Value:
+    """The first `size` of each head turned as GPT-NeoX does, from position `first`."""
+    frequencies = ops.constant(10_000.0 ** (-np.arange(0, size, 2) / size), FLOAT32)
+    positions = ops.iota((1, x.shape[2], 1)) + ops.constant(first, INT64)
+    angles = ops.cast(positions, FLOAT32) * frequencies
+    return decoders.rotate(x, ops.cos(angles), ops.sin(angles))
+
+
+def attend(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    score_bias: Value | None = None,
+    *,
+    heads: int,
+    penalty: float,
+    scale: float,
+    causal: int,
+    sizes: list[int] | None = None,
+    rotated: int | None = None,
+) -> tuple[Value, ...]:
+    """Self-attention from queries, keys and values side by side.
+
+    `past`, like the second result, is [keys and values, batch, heads, positions, size]. `rotated`
+    is how much of each head is turned by its position, with 0 for all.
+    """
+    thirds = ops.split(projected, 2, sizes or [projected.shape[2] // 3] * 3)
+    parts = [decoders.split_heads(each, heads) for each in thirds]
+    if rotated is not None:
+        first = 0 if past is None else past.shape[3]
+        parts[:2] = (_rotated(x, rotated or x.shape[3], first) for x in parts[:2])
+    if past is not None:
+        earlier = (ops.reshape(half, past.shape[1:]) for half in ops.split(past, 0, [1, 1]))
+        pairs = zip(earlier, parts[1:], strict=True)
+        parts[1:] = [ops.concat([ops.widen(old), new], 2) for old, new in pairs]
+    y = decoders.masked_attention(parts, mask, score_bias, penalty, scale, causal)
+    return (y, ops.stack(parts[1:])) if parts[1].shape == parts[2].shape else (y,)
 
 
 @operator("com.microsoft.Attention")
@@ -70,39 +95,24 @@ def attention(
     score_bias: Value | None = None,
     *,
     num_heads: int,
-    do_rotary: Literal[0] = 0,
+    do_rotary: int = 0,
     mask_filter_value: float = -10_000.0,
     past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: list[int] | None = None,
+    rotary_embedding_dim: Literal[0, 32, 64, 128] = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, ...]:
-    """Self-attention. `past`, like the second output, is [keys and values, batch, heads, ...]."""
     require(x.rank == 3 and weights.rank == 2, f"cannot project {x.type} by {weights.type}")
-    batch, length, _ = x.shape
     projected = ops.matmul(ops.widen(x), ops.widen(weights))
-    projected = projected if bias is None else projected + ops.widen(bias)
-    queries, keys, values = (
-        ops.move_axis(ops.reshape(part, (batch, length, num_heads, -1)), 2, 1)
-        for part in ops.split(projected, 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    results = attend(
+        projected if bias is None else projected + ops.widen(bias),
+        *(mask, past, score_bias),
+        heads=num_heads,
+        penalty=mask_filter_value,
+        scale=scale,
+        causal=unidirectional,
+        sizes=qkv_hidden_sizes,
+        rotated=rotary_embedding_dim if do_rotary else None,
     )
-    if past is not None:
-        earlier = (ops.reshape(half, past.shape[1:]) for half in ops.split(past, 0, [1, 1]))
-        keys, values = (
-            ops.concat([ops.widen(old), new], 2)
-            for old, new in zip(earlier, (keys, values), strict=True)
-        )
-    count = keys.shape[2]
-    scores = ops.matmul(queries, ops.move_axis(keys, 2, 3)) * (scale or keys.shape[3] ** -0.5)
-    if score_bias is not None:
-        scores = scores + ops.widen(score_bias)
-    if mask is not None:
-        scores = ops.where(_visible(mask, batch, count), scores, scores + mask_filter_value)
-    if unidirectional:
-        ahead = ops.iota((1, count)) > ops.iota((length, 1)) + (count - length)
-        scores = ops.where(ahead, -math.inf, scores)
-    mixed = ops.move_axis(ops.matmul(ops.softmax(scores), values), 1, 2)
-    y = ops.cast(ops.reshape(mixed, (batch, length, -1)), x.dtype)
-    if keys.shape != values.shape:
-        return (y,)
-    return y, ops.cast(ops.stack([keys, values]), x.dtype)
+    return tuple(ops.cast(each, x.dtype) for each in results)

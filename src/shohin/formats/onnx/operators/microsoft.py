@@ -6,13 +6,10 @@ Most are a float operator between a DequantizeLinear and a QuantizeLinear.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal
-
-import numpy as np
 
 from shohin import ops
-from shohin.errors import ModelError, UnsupportedError
-from shohin.formats.onnx.operators import recurrent, windows
+from shohin.errors import ModelError
+from shohin.formats.onnx.operators import block_weights, recurrent, windows  # noqa: F401
 from shohin.formats.onnx.operators.common import channels_first, channels_last
 from shohin.formats.onnx.operators.quantized import (
     dequantize,
@@ -26,7 +23,7 @@ from shohin.formats.onnx.operators.recurrent import Direction, Floats, Names
 from shohin.formats.onnx.operators.windows import AutoPad, Integers
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
-from shohin.ir.dtypes import FLOAT32, INT32
+from shohin.ir.dtypes import FLOAT32
 from shohin.ir.shapes import require
 
 operator("com.microsoft.QuantizeLinear")(quantize)
@@ -220,38 +217,3 @@ def dynamic_lstm(
         hidden_size=hidden_size,
         input_forget=input_forget,
     )
-
-
-def _unpacked(packed: Value, rows: int, bits: int) -> Value:
-    """Each byte's fields in turn, the lowest first."""
-    shifts = ops.constant(np.arange(0, 8, bits), INT32)
-    fields = (ops.cast(ops.reshape(packed, (rows, -1, 1)), INT32) >> shifts) & (2**bits - 1)
-    return ops.reshape(fields, (rows, -1))
-
-
-@operator("com.microsoft.MatMulNBits")
-def matmul_packed(
-    a: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: int = 0,
-) -> Value:
-    """`accuracy_level` only permits less precision than float32, which is what is used."""
-    if groups is not None:
-        raise UnsupportedError("g_idx is not supported")
-    scales = ops.reshape(ops.widen(scales), (N, -1, 1))
-    steps = ops.reshape(_unpacked(packed, N, bits), (*scales.shape[:2], block_size))
-    if zeros is not None and zeros.dtype == np.uint8:
-        zeros = ops.slice_axis(_unpacked(zeros, N, bits), 1, 0, scales.shape[1])
-    centre = ops.reshape(ops.cast(zeros, scales.dtype), scales.shape) if zeros else 2 ** (bits - 1)
-    rows = ops.reshape((ops.cast(steps, scales.dtype) - centre) * scales, (N, -1))
-    y = ops.matmul(ops.widen(a), ops.transpose(ops.slice_axis(rows, 1, 0, K), (1, 0)))
-    return ops.cast(y if bias is None else y + ops.widen(bias), a.dtype)
