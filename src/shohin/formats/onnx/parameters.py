@@ -70,9 +70,12 @@ _SETTINGS: dict[str, range | tuple[int, ...]] = {
     **dict.fromkeys(("MelWeightMatrix", "NonMaxSuppression", "OneHot", "Range"), _ALL),
     "com.microsoft.DynamicQuantizeLSTM": (8, 10),
     "com.microsoft.DynamicQuantizeMatMul": (2,),
+    "com.microsoft.GatherBlockQuantized": (2,),
+    "com.microsoft.GroupQueryAttention": (7, 8),
     "com.microsoft.MatMulIntegerToFloat": (2, 3),
     "com.microsoft.MatMulNBits": (2, 3),
     "com.microsoft.QuantizeLinear": (1, 2),
+    "com.microsoft.RotaryEmbedding": (2, 3),
 }
 _UNREADING = {"CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
 # How the names start, less their domain, of operators whose float inputs are all scales.
