@@ -9,11 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shohin.backend.codegen.instructions import INT32, add_products
+from shohin.backend.codegen.halves import to_bfloat16
+from shohin.backend.codegen.instructions import INT32, add_products, interleave
 from shohin.backend.codegen.target import Target
-from shohin.backend.codegen.vector import Vector, type_name
+from shohin.backend.codegen.vector import Vector
 
-_BYTE, _SHORT, _FLOAT = np.dtype(np.int8), np.dtype(np.int16), np.dtype(np.float32)
+_BYTE, _SHORT = np.dtype(np.int8), np.dtype(np.int16)
 _X86_WIDTHS = {128: ("ssse3", "ssse3", ".128"), 256: ("avx2", "avx2", "")}
 _X86_WIDTHS[512] = ("avx512bw", "avx512", ".512")
 
@@ -26,49 +27,9 @@ def _x86_name(words: Vector, short: str, long: str) -> str | None:
     return f"llvm.x86.{family}.{long if family == 'avx512' else short}{suffix}"
 
 
-def from_float16(bits: Vector) -> Vector:
-    """float32 from the uint16 that hold float16."""
-    code = bits.code
-    if not code.target.is_x86 or "avx2" in code.target.features:  # F16C came before AVX2.
-        half = "half" if bits.lanes == 1 else f"<{bits.lanes} x half>"
-        halves = code.name(f"bitcast {bits} to {half}")
-        text = f"fpext {half} {halves} to {type_name(_FLOAT, bits.lanes)}"
-        return code.value(text, _FLOAT, bits.lanes)
-    words = bits.convert(INT32)
-    size = (words & 0x7FFF) << 13
-    finite = (size.bitcast(_FLOAT) * 2.0**112).bitcast(INT32)
-    return ((size < 0x7C00 << 13).select(finite, size | 0x7F800000) | words >> 15 << 31).bitcast(
-        _FLOAT
-    )
-
-
-def multiplies_bfloat16(target: Target) -> bool:
-    return not target.features.isdisjoint({"avx512bf16", "bf16"})
-
-
-def _as_bfloat16(words: Vector) -> tuple[str, str]:
-    kind = f"<{words.lanes * 2} x bfloat>"
-    return kind, words.code.name(f"bitcast {words} to {kind}")
-
-
 def bfloat16_pairs(first: Vector, second: Vector) -> Vector:
-    """Words of two floats each, rounded to the nearest bfloat16. NaN stays NaN."""
-    low, high = (
-        each.equals(each).select(each.bitcast(np.uint32) + 0x8000, 0x7FC00000)
-        for each in (first, second)
-    )
-    return (low >> 16 | high & 0xFFFF0000).convert(INT32)
-
-
-def add_bfloat16_products(total: Vector, a: Vector, b: Vector) -> Vector:
-    """total + the two products in each word."""
-    code, ((kind, left), (_, right)) = total.code, map(_as_bfloat16, (a, b))
-    name = "aarch64.neon.bfdot.v4f32.v8bf16"
-    if code.target.is_x86:
-        name = f"x86.avx512bf16.dpbf16ps.{total.lanes * 32}"
-    code.declare(f"declare {total.type} @llvm.{name}({total.type}, {kind}, {kind})")
-    text = f"call {total.type} @llvm.{name}({total}, {kind} {left}, {kind} {right})"
-    return code.value(text, total.dtype, total.lanes)
+    """Words of two floats each, as bfloat16."""
+    return interleave([to_bfloat16(first), to_bfloat16(second)]).bitcast(INT32)
 
 
 def look_up(table: Sequence[int], codes: Vector) -> Vector:

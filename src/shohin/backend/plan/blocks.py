@@ -9,7 +9,6 @@ from typing import cast
 import numpy as np
 
 from shohin import ops
-from shohin.backend.codegen.narrow_products import multiplies_bfloat16
 from shohin.backend.kernels import layout
 from shohin.backend.kernels.blocks.arithmetic import Bfloats, Bytes, Floats
 from shohin.backend.kernels.blocks.packing import CHUNK, PackedMatrix, Packing
@@ -115,7 +114,7 @@ class BlockSelection:
         # bfloat16 would round finer weights by more than a file of floats leads one to expect.
         coarse = encoding.is_quantized or encoding.floats == "bfloat16"
         allowed = precision == "bfloat16" or (precision == "int8" and coarse)
-        return Bfloats(target) if allowed and multiplies_bfloat16(target) else Floats(target)
+        return Bfloats(target) if allowed and target.has_bfloat16 else Floats(target)
 
     def _product(
         self, operation: BlockMatmul, packing: Packing, x: Value, depth: int, columns: int

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shohin.backend.codegen.function import Function, Mutable, dot
+from shohin.backend.codegen.halves import from_float16
 from shohin.backend.codegen.instructions import transpose_square
-from shohin.backend.codegen.narrow_products import from_float16
 from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
 from shohin.backend.kernels.kernel import Kernel, divide_up, round_up
 from shohin.ir.attention import Scoring

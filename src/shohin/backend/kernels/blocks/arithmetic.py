@@ -14,6 +14,7 @@ import numpy as np
 
 from shohin.backend.codegen import narrow_products as narrow
 from shohin.backend.codegen.function import Mutable
+from shohin.backend.codegen.halves import add_bfloat16_products, to_bfloat16
 from shohin.backend.codegen.instructions import fold_lanes
 from shohin.backend.codegen.target import Target
 from shohin.backend.codegen.vector import Pointer, Vector
@@ -102,12 +103,10 @@ class Bfloats(Floats):
         return (narrow.bfloat16_pairs(first, next(values)) for first in values)
 
     def encode(self, source: Pointer, destination: Pointer) -> None:
-        values = source.load(CHUNK)
-        halves = [values.shuffle(range(first, CHUNK, 2)) for first in (0, 1)]
-        destination.store(narrow.bfloat16_pairs(*halves))
+        destination.store(to_bfloat16(source.load(CHUNK)).bitcast(INT32))
 
     def _add(self, total: Vector, activations: Vector, weights: Vector) -> Vector:
-        return narrow.add_bfloat16_products(total, weights, activations)
+        return add_bfloat16_products(total, weights, activations)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from functools import cached_property
 
 import numpy as np
 
-from shohin.backend.codegen.narrow_products import from_float16, look_up
+from shohin.backend.codegen.halves import from_float16
+from shohin.backend.codegen.narrow_products import look_up
 from shohin.backend.codegen.vector import Index, Pointer, Vector
 from shohin.backend.kernels.kernel import divide_up, round_up
 from shohin.ir.block_formats import BlockMatrix, Blocks, Encoding
