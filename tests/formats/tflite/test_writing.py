@@ -270,7 +270,7 @@ def test_other_signatures_are_named_and_keep_their_weights(caplog):
     first = single("MUL", [x, constant(weights, name="w")])
     second = single("ADD", [x, constant(weights, fields={"buffer": 1})])
     source = read(build(first, second, signatureDefs=[signature("scale", 0), signature("add", 1)]))
-    assert source.format == "TFLite (signatures that are not run: 'add')"
+    assert source.format == "TFLite (other signatures: 'add')"
     interpreter = LiteRT(written(source.with_tensors({"w": 2 * weights}))).interpreter
     assert "keeps the old weights in 'add'" in caplog.text
     assert_close(interpreter.get_signature_runner("scale")(x=x)["y"], x * 2 * weights)

@@ -192,4 +192,4 @@ def with_ranges(model: Model, ranges: Mapping[str, tuple[float, float]]) -> Mode
         if group.isdisjoint(fixed):
             _calibrate(draft, group, ranges, are_weights=not group.isdisjoint(weights))
     settle_biases(draft)
-    return model.with_subgraph(0, draft.finished())
+    return model.with_main(draft.finished())

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from shohin.errors import UnsupportedError
 from shohin.formats.source import lowering
-from shohin.formats.tflite.model import Model, Operator, Subgraph
+from shohin.formats.tflite.model import Model, Operator, Signature, Subgraph
 from shohin.formats.tflite.operators import COMPLEX_OPERATORS
 from shohin.formats.tflite.registry import OPERATORS, REDUNDANT_OPTIONS, Kind
 from shohin.ir.shapes import require
@@ -24,10 +24,23 @@ def describe(subgraph: Subgraph, operator: Operator) -> str:
     return " ".join([operator.kind, *map(repr, named)])
 
 
+def check_signature(model: Model, signature: Signature) -> None:
+    """Only when one is used: optimisers leave stale signatures in files that run well."""
+    require(signature.subgraph < len(model.subgraphs), "a signature's subgraph does not exist")
+    subgraph = model.subgraphs[signature.subgraph]
+    require(
+        set(signature.inputs.values()) <= set(subgraph.inputs)
+        and set(signature.outputs.values()) <= {*subgraph.outputs, *subgraph.makers},
+        "a signature names tensors that are not its subgraph's inputs or results",
+    )
+
+
 def check(model: Model) -> None:
+    if model.chosen:
+        check_signature(model, model.chosen)
     subgraphs = [model.subgraphs[number] for number in model.reachable()]
     obstacles = {each for subgraph in subgraphs for each in _obstacles(subgraph)}
-    for index in (*model.main.inputs, *model.main.outputs):
+    for index in (*model.main.inputs, *model.outputs):
         if (name := model.main.tensors[index].type_name) in ("COMPLEX64", "RESOURCE"):
             obstacles.add(f"{name} inputs and outputs")
     if obstacles:
@@ -61,7 +74,7 @@ def _obstacles(subgraph: Subgraph) -> Iterator[str]:
 
 def _check_nesting(model: Model) -> None:
     called = [{n for each in graph.operators for n in each.subgraphs} for graph in model.subgraphs]
-    level = {0}
+    level = {model.main_number, *model.initializers}
     for _ in range(MAXIMUM_NESTING):
         level = {inner for number in level for inner in called[number]}
     require(not level, f"subgraphs call each other in a cycle, or {MAXIMUM_NESTING} deep")

@@ -69,7 +69,7 @@ def _follow_shapes(model: Model, resized: Mapping[str, tuple[Shape, Shape]]) -> 
         a: b for old, new in resized.values() for a, b in zip(old, new, strict=True) if a != b
     }
     changed = [index for index, each in enumerate(model.main.tensors) if each.name in resized]
-    model = model.with_subgraph(0, _with_new_reshapes(model.main, changed, extents))
+    model = model.with_main(_with_new_reshapes(model.main, changed, extents))
     main, draft = model.main, Draft(model.main)
     frame, free_extent = _lowered_at_some_size(model)
     for index in main.downstream(changed) - set(changed):
@@ -81,7 +81,7 @@ def _follow_shapes(model: Model, resized: Mapping[str, tuple[Shape, Shape]]) -> 
             shape = shape if free_extent is None else _where_free(tensor, tensor.shape, shape)
         if shape != tensor.shape:
             draft.edit(index, shape=shape, signature=signature)
-    return model.with_subgraph(0, draft.finished())
+    return model.with_main(draft.finished())
 
 
 def _where_free(tensor: Tensor, free: Sequence[int], fixed: Sequence[int]) -> Shape:

@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from shohin.errors import InputError
 from shohin.ir.shapes import replaced
 from shohin.specs import Array, DType, Shape
 
@@ -80,6 +81,7 @@ class Tensor:
     is_variable: bool = False
     obstacle: str | None = None  # Why Shohin cannot use this tensor.
     edited: bool = False
+    is_new: bool = False  # It has a name of its own, even if it has taken its original's place.
     unrounded: Array | None = None  # The floats that a trained, quantised constant stands for.
 
     @property
@@ -113,6 +115,8 @@ class Operator:
     options: Mapping[str, Any] = field(default_factory=dict)
     chosen: frozenset[str] = frozenset()  # The options that are not at their default.
     has_newer_options: bool = False  # The options table has fields beyond the schema we know.
+    number: int | None = None  # The file's operator that this one is written as, unless it is new.
+    version: int = 0  # The least that an edit needs, where the file's may not be enough.
 
     @property
     def given(self) -> list[int]:
@@ -145,29 +149,67 @@ class Subgraph:
 
 
 @dataclass(frozen=True, eq=False)
+class Signature:
+    """A way into the model: a subgraph, and names for its tensors."""
+
+    subgraph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
     contents: memoryview
     subgraphs: tuple[Subgraph, ...]
-    input_aliases: Mapping[int, tuple[str, ...]]  # Signature names, for the first subgraph.
-    output_aliases: Mapping[int, tuple[str, ...]]
     metadata: Mapping[str, Array]
-    signatures: Mapping[str, int]  # Each one's subgraph.
+    signatures: Mapping[str, Signature]
+    chosen: Signature | None = None  # Without one, the first subgraph runs.
 
     @property
     def identifier(self) -> bytes:
         return bytes(self.contents[4:8])
 
     @property
+    def main_number(self) -> int:
+        return self.chosen.subgraph if self.chosen else 0
+
+    @property
     def main(self) -> Subgraph:
-        return self.subgraphs[0]
+        return self.subgraphs[self.main_number]
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(self.chosen.outputs.values()) if self.chosen else self.main.outputs
 
     @property
     def other_signatures(self) -> list[str]:
         """Those that are not run."""
-        return [name for name, number in self.signatures.items() if number]
+        return [n for n, each in self.signatures.items() if each.subgraph != self.main_number]
 
-    def reachable(self, roots: Iterable[int] = (0,)) -> list[int]:
-        """These subgraphs, then those that they call."""
+    def choosing(self, name: str) -> Model:
+        if name not in self.signatures:
+            known = ", ".join(map(repr, self.signatures))
+            others = f", only {known}" if known else ", nor any other"
+            raise InputError(f"the model has no signature {name!r}{others}")
+        return replace(self, chosen=self.signatures[name])
+
+    @cached_property
+    def initializers(self) -> list[int]:
+        """The subgraphs that give variables their first values."""
+
+        def operators(roots: Iterable[int], kind: str) -> list[Operator]:
+            subgraphs = (self.subgraphs[number] for number in self.reachable(roots))
+            return [step for each in subgraphs for step in each.operators if step.kind == kind]
+
+        calls = operators([self.main_number], "CALL_ONCE")
+        # Signatures share their variables, and may leave it to another one to fill them.
+        if not calls and operators([self.main_number], "VAR_HANDLE"):
+            calls = operators(range(len(self.subgraphs)), "CALL_ONCE")
+        return list(dict.fromkeys(number for call in calls for number in call.subgraphs))
+
+    def reachable(self, roots: Iterable[int] | None = None) -> list[int]:
+        """These subgraphs, then those that they call. By default, all that running needs."""
+        roots = (self.main_number, *self.initializers) if roots is None else roots
         found = list(dict.fromkeys(roots))
         seen = set(found)
         for number in found:
@@ -179,3 +221,6 @@ class Model:
     def with_subgraph(self, number: int, subgraph: Subgraph) -> Model:
         subgraphs = (*self.subgraphs[:number], subgraph, *self.subgraphs[number + 1 :])
         return replace(self, subgraphs=subgraphs)
+
+    def with_main(self, subgraph: Subgraph) -> Model:
+        return self.with_subgraph(self.main_number, subgraph)

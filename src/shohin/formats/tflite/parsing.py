@@ -18,6 +18,7 @@ from shohin.formats.tflite.model import (
     Level,
     Model,
     Operator,
+    Signature,
     Sparsity,
     Subgraph,
     Tensor,
@@ -112,20 +113,18 @@ class _Parser:
             self.text(entry.Name()): self.buffer(entry.Buffer())
             for entry in self.tables(self.root, "Metadata")
         }
-        aliases = self.aliases("Inputs"), self.aliases("Outputs")
         signatures = {
-            self.text(entry.SignatureKey()): entry.SubgraphIndex()
+            self.text(entry.SignatureKey()): self.signature(entry)
             for entry in self.tables(self.root, "SignatureDefs")
         }
-        return Model(self.contents, subgraphs, *aliases, metadata, signatures)
+        return Model(self.contents, subgraphs, metadata, signatures)
 
-    def aliases(self, side: str) -> dict[int, tuple[str, ...]]:
-        found: dict[int, dict[str, None]] = {}
-        for signature in self.tables(self.root, "SignatureDefs"):
-            if signature.SubgraphIndex() == 0:
-                for entry in self.tables(signature, side):
-                    found.setdefault(entry.TensorIndex(), {})[self.text(entry.Name())] = None
-        return {index: tuple(names) for index, names in found.items()}
+    def signature(self, table: Any) -> Signature:
+        inputs, outputs = (
+            {self.text(entry.Name()): entry.TensorIndex() for entry in self.tables(table, side)}
+            for side in ("Inputs", "Outputs")
+        )
+        return Signature(table.SubgraphIndex(), inputs, outputs)
 
     def kind(self, code: Any) -> str:
         # The old field holds 127 for codes that outgrew it, and Circle's own codes are negative.
@@ -148,12 +147,12 @@ class _Parser:
         # The boundary is named first, so it keeps the file's names where others repeat them.
         order = dict.fromkeys([*inputs, *outputs, *range(len(entries))])
         tensors = {number: self.tensor(entries[number], number) for number in order}
-        operators = tuple(map(self.operator, self.tables(table, "Operators")))
+        operators = tuple(map(self.operator, self.tables(table, "Operators"), range(count)))
         for operator in operators:
             _require_among([*operator.given, *operator.outputs], len(entries), "tensor")
         return Subgraph(tuple(tensors[n] for n in range(len(entries))), operators, inputs, outputs)
 
-    def operator(self, table: Any) -> Operator:
+    def operator(self, table: Any, number: int) -> Operator:
         _require_among([table.OpcodeIndex()], len(self.kinds), "operator code")
         kind = self.kinds[table.OpcodeIndex()]
         inputs, outputs = self.integers(table, "Inputs"), self.integers(table, "Outputs")
@@ -162,8 +161,9 @@ class _Parser:
         if kind.startswith("custom "):
             packed = self.vector(table, "CustomOptions").tobytes()
             elsewhere = table.LargeCustomOptionsSize() > 0
-            return Operator(kind, inputs, outputs, {"packed": packed}, has_newer_options=elsewhere)
-        return Operator(kind, inputs, outputs, *self.builtin_options(table))
+            options = {"packed": packed}
+            return Operator(kind, inputs, outputs, options, frozenset(), elsewhere, number)
+        return Operator(kind, inputs, outputs, *self.builtin_options(table), number)
 
     def builtin_options(self, operator: Any) -> tuple[dict[str, Any], frozenset[str], bool]:
         """The options, those that are not at their default, and whether there are unknown ones."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shohin import ops
 from shohin.errors import UnsupportedError
@@ -18,33 +18,58 @@ from shohin.formats.tflite.settings import training_settings
 from shohin.formats.tflite.state import zero_state
 from shohin.formats.tflite.writing import write_model
 from shohin.ir.core import Value
-from shohin.specs import Array, Quantization, TensorSpec
+from shohin.specs import Array, Quantization, Shape, TensorSpec
 
 LONGEST_TEXT_ENTRY = 2**24
 
 
-def read_model(contents: memoryview, name: str) -> FlatBufferSource:
+def read_model(
+    contents: memoryview, name: str, signature: str | None = None, revealed: Sequence[str] = ()
+) -> FlatBufferSource:
     with lowering(name):
         model = parse(contents)
+        if signature is not None:
+            model = model.choosing(signature)
         check(model)
-        return FlatBufferSource(model)
+        return FlatBufferSource(model, revealed)
 
 
 def _format(model: Model) -> str:
     name = FORMAT_NAMES[model.identifier]
     if not model.other_signatures:
         return name
-    return f"{name} (signatures that are not run: {', '.join(map(repr, model.other_signatures))})"
+    return f"{name} (other signatures: {', '.join(map(repr, model.other_signatures))})"
 
 
-def _spec(tensor: Tensor, aliases: Sequence[str]) -> TensorSpec:
+def _spec(tensor: Tensor, names: Sequence[str]) -> TensorSpec:
     quantization = None
     if (affine := tensor.quantization) is not None:
         scale, zero_point = tuple(affine.scale.tolist()), tuple(affine.zero_point.tolist())
         quantization = Quantization(scale, zero_point, affine.axis)
     shape = tuple(None if extent < 0 else extent for extent in tensor.signature)
-    others = tuple(alias for alias in aliases if alias != tensor.name)
-    return TensorSpec(tensor.name, shape, tensor.dtype, quantization, others)
+    name, *aliases = dict.fromkeys(names)
+    return TensorSpec(name, shape, tensor.dtype, quantization, tuple(aliases))
+
+
+def _boundary(model: Model) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """A chosen signature's names come first. Otherwise they are aliases of the tensors' own."""
+    tensors = model.main.tensors
+
+    def named(index: int, sides: Iterable[Mapping[str, int]]) -> TensorSpec:
+        given = [name for side in sides for name, each in side.items() if each == index]
+        own = [tensors[index].name]
+        return _spec(tensors[index], given + own if model.chosen else own + given)
+
+    if chosen := model.chosen:
+        return (
+            [named(index, [chosen.inputs]) for index in model.main.inputs],
+            [named(index, [{name: index}]) for name, index in chosen.outputs.items()],
+        )
+    signatures = [each for each in model.signatures.values() if each.subgraph == 0]
+    return (
+        [named(index, (each.inputs for each in signatures)) for index in model.main.inputs],
+        [named(index, (each.outputs for each in signatures)) for index in model.main.outputs],
+    )
 
 
 def _text_entries(model: Model) -> dict[str, str]:
@@ -62,10 +87,8 @@ def _initial_state(model: Model) -> dict[str, Array]:
     run = Lowering(
         model, {}, {name: ops.constant(each) for name, each in zero_state(model).items()}
     )
-    for number in model.reachable():
-        for operator in model.subgraphs[number].operators:
-            if operator.kind == "CALL_ONCE":
-                run.call(operator.options["init_subgraph_index"], [], trained=False)
+    for number in model.initializers:
+        run.call(number, [], trained=False)
     state = {name: value.array for name, value in run.state.items() if value.array is not None}
     if len(state) != len(run.state):
         raise UnsupportedError("a variable's first value is not a constant")
@@ -73,14 +96,13 @@ def _initial_state(model: Model) -> dict[str, Array]:
 
 
 class FlatBufferSource(Source):
-    def __init__(self, model: Model) -> None:
-        main = model.main
+    def __init__(self, model: Model, revealed: Sequence[str] = ()) -> None:
         self.model = model
         self.format = _format(model)
-        self.inputs = [_spec(main.tensors[n], model.input_aliases.get(n, ())) for n in main.inputs]
-        self.outputs = [
-            _spec(main.tensors[n], model.output_aliases.get(n, ())) for n in main.outputs
-        ]
+        self.inputs, outputs = _boundary(model)
+        numbers = {tensor.name: index for index, tensor in enumerate(model.main.tensors)}
+        self._results = [*model.outputs, *(numbers[name] for name in revealed)]
+        self.outputs = outputs + [_spec(model.main.tensors[numbers[n]], [n]) for n in revealed]
         self.operators = Counter(
             operator.kind
             for number in model.reachable()
@@ -98,11 +120,19 @@ class FlatBufferSource(Source):
 
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
         frame = self._frame(inputs, tensors)
-        outputs = [frame.value(index) for index in self.model.main.outputs]
+        outputs = [frame.value(index) for index in self._results]
         state = frame.run.state
         return Lowered(
             outputs, {name: state[name] for name in state if state[name] is not tensors[name]}
         )
+
+    def tensor_shapes(self, shapes: Sequence[Shape]) -> dict[int, Shape]:
+        """The shape of each tensor that is computed, by its number, for inputs of these shapes."""
+        pairs = zip(shapes, self.inputs, strict=True)
+        inputs = [ops.argument(shape, spec.dtype) for shape, spec in pairs]
+        types = {**self.parameter_types, **self.state}
+        tensors = {name: ops.argument(each.shape, each.dtype) for name, each in types.items()}
+        return {index: each.shape for index, each in self._frame(inputs, tensors).values.items()}
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> FlatBufferSource:
         return FlatBufferSource(editing.with_parameters(self.model, tensors))

@@ -46,5 +46,5 @@ def zero_state(model: Model) -> dict[str, Array]:
         name: np.broadcast_to(
             np.array(tensor.zero_point if tensor.is_quantized else 0, tensor.dtype), tensor.shape
         )
-        for name, tensor in _holders(model, [0])
+        for name, tensor in _holders(model, model.reachable())
     }

@@ -14,14 +14,25 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.archive import member_bytes, open_archive, unzipping
-from shohin.formats.tflite.model import Model, Sparsity, Subgraph, Tensor
+from shohin.formats.tflite.model import Model, Operator, Sparsity, Subgraph, Tensor
 from shohin.formats.tflite.parsing import buffer_bytes
-from shohin.formats.tflite.schema import CIRCLE, DTYPES, decoding, object_class, scalar, schema
+from shohin.formats.tflite.schema import (
+    CIRCLE,
+    DTYPES,
+    TYPE_NAMES,
+    decoding,
+    object_class,
+    option_name,
+    scalar,
+    schema,
+)
 from shohin.specs import Array
 
 ALIGNMENT = 16  # What the schema asks of a buffer's bytes.
 LENGTH_SIZE = 4
 LARGEST_FILE = 2**31 - 1
+_TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()}
+_NEW_OPTIONS = {"MUL": "MulOptions", "MEAN": "ReducerOptions"}  # For operators that an edit adds.
 
 
 @dataclass
@@ -86,7 +97,9 @@ def _sparsity_table(sparsity: Sparsity) -> Any:
 
 def _tensor_table(original: Any, tensor: Tensor, buffers: list[Array]) -> Any:
     table = copy.copy(original)
-    table.shape = list(tensor.shape)
+    table.shape, table.type = list(tensor.shape), _TYPE_CODES[tensor.type_name]
+    if tensor.is_new:
+        table.quantization, table.sparsity, table.buffer, table.isVariable = None, None, 0, False
     if table.shapeSignature is not None or tensor.signature != tensor.shape:
         table.shapeSignature = list(tensor.signature)
     if (affine := tensor.quantization) is not None:
@@ -103,19 +116,51 @@ def _tensor_table(original: Any, tensor: Tensor, buffers: list[Array]) -> Any:
     return table
 
 
-def _apply_edits(table: Any, subgraph: Subgraph, buffers: list[Array]) -> None:
+def _code_number(codes: list[Any], kind: str, version: int) -> int:
+    """Where the file lists this version of a builtin operator, which is added if need be."""
+    code = getattr(schema.BuiltinOperator.BuiltinOperator, kind)
+    for number, each in enumerate(codes):
+        if (each.builtinCode, each.version) == (code, version):
+            return number
+    old_code = min(code, 127)
+    codes.append(_new("OperatorCode", deprecatedBuiltinCode=old_code, builtinCode=code))
+    codes[-1].version = version
+    return len(codes) - 1
+
+
+def _operator_table(originals: list[Any], operator: Operator, codes: list[Any]) -> Any:
+    if operator.number is None:
+        table = _new("Operator", opcodeIndex=_code_number(codes, operator.kind, operator.version))
+        if name := _NEW_OPTIONS.get(operator.kind):
+            table.builtinOptionsType = getattr(schema.BuiltinOptions.BuiltinOptions, name)
+            table.builtinOptions = options = _new(name)
+            for field in vars(options):
+                vars(options)[field] = operator.options.get(
+                    option_name(field), vars(options)[field]
+                )
+    else:
+        table = copy.copy(originals[operator.number])
+        if operator.version > codes[table.opcodeIndex].version:
+            table.opcodeIndex = _code_number(codes, operator.kind, operator.version)
+    table.inputs = [*operator.inputs, *_listed(table.inputs)[len(operator.inputs) :]]
+    table.outputs = list(operator.outputs)
+    if operator.options.get("new_shape"):
+        table.builtinOptions.newShape = list(operator.options["new_shape"])
+    return table
+
+
+def _apply_edits(table: Any, subgraph: Subgraph, buffers: list[Array], codes: list[Any]) -> None:
     originals, table.tensors = _listed(table.tensors), []
     for index, tensor in enumerate(subgraph.tensors):
         original = originals[tensor.number]
         table.tensors.append(
             _tensor_table(original, tensor, buffers) if tensor.edited else original
         )
-        if index != tensor.number:
+        if index != tensor.number or tensor.is_new:
             table.tensors[-1].name = tensor.name
-    for written, operator in zip(_listed(table.operators), subgraph.operators, strict=True):
-        written.inputs = [*operator.inputs, *_listed(written.inputs)[len(operator.inputs) :]]
-        if operator.options.get("new_shape"):
-            written.builtinOptions.newShape = list(operator.options["new_shape"])
+    written = _listed(table.operators)
+    table.operators = [_operator_table(written, each, codes) for each in subgraph.operators]
+    table.inputs, table.outputs = list(subgraph.inputs), list(subgraph.outputs)
 
 
 def _used_buffers(root: Any, buffers: list[Array]) -> list[Array]:
@@ -142,8 +187,9 @@ def _edited_tables(model: Model, metadata: Mapping[str, str]) -> tuple[Any, list
     root = schema.Model.ModelT.InitFromObj(file)
     buffers = [buffer_bytes(model.contents, file.Buffers(n)) for n in range(file.BuffersLength())]
     buffers = buffers or [np.zeros(0, np.uint8)]
+    root.operatorCodes = _listed(root.operatorCodes)
     for table, subgraph in zip(root.subgraphs, model.subgraphs, strict=True):
-        _apply_edits(table, subgraph, buffers)
+        _apply_edits(table, subgraph, buffers, root.operatorCodes)
     names = {name.encode() for name in metadata}
     root.metadata = [entry for entry in _listed(root.metadata) if entry.name not in names]
     for name, text in metadata.items():
@@ -200,7 +246,7 @@ def write_model(model: Model, file: IO[bytes], metadata: Mapping[str, str]) -> N
     _require_known(model)
     if model.other_signatures:
         logging.getLogger("shohin").warning(
-            "only the first signature is trained, so the export keeps the old weights in %s",
+            "only one signature is changed, so the export keeps the old weights in %s",
             ", ".join(map(repr, model.other_signatures)),
         )
     with decoding("the original file"):
