@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import shohin
 from tests.formats.openvino.support import (
     Net,
     assert_all_close,
@@ -264,6 +265,99 @@ for options in [
     inputs = normal(2, 120 if "top_k" in options else 360), uniform(0, 1, 2, 90), PRIORS
     thresholds = {"nms_threshold": 0.4, "confidence_threshold": 0.3}
     case("DetectionOutput", 8, *inputs, normalized=True, **thresholds, **options)
+for options in [
+    *each(sort_result_type=["score", "classid"], sort_result_across_batch=[False, True]),
+    {"sort_result_type": "score", "normalized": False, "nms_top_k": 9, "background_class": 1},
+]:
+    inputs = np.tile(CORNERS, (2, 1, 1)) * 20, uniform(0, 1, 2, 3, 30)
+    options |= {"outputs": 3, "score_threshold": 0.3, "keep_top_k": 25, "output_type": "i32"}
+    case("MulticlassNms", 9, *inputs, iou_threshold=0.4, **options)
+    decay = "linear" if "normalized" in options else "gaussian"
+    case("MatrixNms", 8, *inputs, post_threshold=0.4, decay_function=decay, **options)
+REGIONS = np.float32([[1, 2, 9, 11], [-3, 0.5, 4, 20], [5, 5, 5.5, 5.2]])
+for options in each(
+    mode=["avg", "max"], aligned_mode=["asymmetric", "half_pixel_for_nn", "half_pixel"]
+):
+    options |= {"pooled_h": 2, "pooled_w": 3, "sampling_ratio": 2 * (options["mode"] == "max")}
+    case("ROIAlign", 9, IMAGE, REGIONS, np.int32([1, 0, 1]), spatial_scale=0.5, **options)
+for method, scale in (("max", 1), ("bilinear", 0.08)):
+    regions = np.float32(np.c_[[1, 0, 1], REGIONS * scale])
+    case("ROIPooling", 2, IMAGE, regions, pooled_h=2, pooled_w=3, spatial_scale=0.5, method=method)
+for options in ({"do_softmax": True, "num": 2}, {"do_softmax": False, "num": 6, "mask": [3, 4]}):
+    case("RegionYolo", 1, normal(2, 16, 3, 4), axis=1, end_axis=3, classes=3, coords=4, **options)
+case("ReorgYolo", 2, normal(2, 8, 4, 6), stride=2)
+for options in each(auto_pad=["valid", "same_upper", "same_lower"]):
+    case("ExtractImagePatches", 3, IMAGE, sizes=[2, 3], strides=[2, 1], rates=[1, 2], **options)
+SLIDE = {"strides": [2, 1], "dilations": [1, 2], "pads_begin": [1, 0], "pads_end": [1, 0]}
+case("Col2Im", 15, normal(2, 12, 8), [7, 6], [2, 3], **SLIDE)
+for options in each(bilinear_interpolation_pad=[False, True]):
+    inputs = IMAGE, normal(2, 24, 4, 2), normal(6, 2, 2, 3), uniform(0, 1, 2, 12, 4, 2)
+    case("DeformableConvolution", 8, *inputs, group=2, deformable_group=2, **SLIDE, **options)
+
+for colours in ("RGB", "BGR"):
+    luma, u, v = uniform(0, 255, 2, 4, 6, 1), *uniform(0, 255, 2, 2, 2, 3, 1)
+    case(f"NV12to{colours}", 8, luma, np.concatenate([u, v], 3))
+    case(f"I420to{colours}", 8, luma, u, v)
+    for layout in ("NV12", "I420"):
+        case(f"{layout}to{colours}", 8, uniform(0, 255, 2, 9, 4, 1))
+case("NV12toRGB", 8, whole(0, 256, 1, 6, 4, 1, dtype=np.uint8))
+
+TABLE, ROWS = normal(9, 2, 3), whole(0, 9, 7)
+for reduction in ("sum", "mean"):
+    case("EmbeddingBagOffsets", 15, TABLE, ROWS, np.int32([0, 2, 2, 6]), reduction=reduction)
+    case("EmbeddingBagPacked", 15, TABLE, whole(0, 9, 3, 4), reduction=reduction)
+for default in (-1, 4):
+    case("EmbeddingBagOffsets", 15, TABLE, ROWS, np.int32([1, 3, 3]), np.int32(default), normal(7))
+case("EmbeddingBagOffsetsSum", 3, TABLE, ROWS, np.int32([0, 0, 5]), np.int32(2))
+case("EmbeddingBagPackedSum", 3, TABLE, whole(0, 9, 3, 4), normal(3, 4))
+SEGMENTS = np.int32([0, 0, 2, 2, 2, 3, 5])
+case("EmbeddingSegmentsSum", 3, TABLE, ROWS, SEGMENTS, np.int32(7), np.int32(1), normal(7))
+case("SegmentMax", 16, normal(7, 2), SEGMENTS, fill_mode="ZERO")
+case("SegmentMax", 16, normal(7, 2), SEGMENTS, np.int32(4), fill_mode="LOWEST")
+
+for name in ("DFT", "IDFT", "RDFT", "IRDFT"):
+    case(name, 9, normal(3, 5, 6, 2), [1])
+    case(name, 9, normal(3, 5, 6, 2), [-1, 0, 1], *[[4, -1, 7]] * ("R" not in name))
+for options in each(transpose_frames=[False, True]):
+    case("STFT", 15, normal(2, 50), uniform(0.2, 1, 11), 16, 5, **options)
+for options in each(center=[False, True], normalized=[False, True]):
+    length = [40] if options["normalized"] else []
+    case("ISTFT", 16, normal(2, 9, 6, 2), uniform(0.2, 1, 13), 16, 4, *length, **options)
+
+for right in (False, True):
+    case("SearchSorted", 15, np.sort(whole(0, 9, 2, 7)), whole(-1, 11, 2, 9), right_mode=right)
+    case(
+        "Bucketize",
+        3,
+        whole(0, 9, 3, 4),
+        np.float32([1, 3, 3.5, 7]),
+        with_right_bound=right,
+        output_type="i32",
+    )
+    case("Unique", 10, whole(0, 6, 3, 4), outputs=4, sorted=right, count_element_type="i32")
+    scores, lengths = normal(2, 9, 3), np.int32([9, 6])
+    case(
+        "CTCGreedyDecoderSeqLen",
+        6,
+        scores,
+        lengths,
+        *[np.int32(0)] * right,
+        outputs=2,
+        merge_repeated=right,
+    )
+    mask = np.float32(np.arange(9)[:, None] < lengths)
+    case("CTCGreedyDecoder", 1, normal(9, 2, 3), mask, ctc_merge_repeated=right)
+    case("Inverse", 14, normal(2, 5, 5) * (1 - np.eye(5, dtype="f4")), adjoint=right)
+    case("Histc", 17, X, bins=5, min=-1.0 * right, max=1.0 * right, preserve_input_type=right)
+case("Unique", 10, whole(0, 2, 9, 2), 0, outputs=4)
+case("GatherTree", 1, whole(0, 6, 5, 2, 3), whole(0, 3, 5, 2, 3), np.int32([5, 3]), np.int32(2))
+case("ReverseSequence", 1, X, np.int32([3, 1, 4]), batch_axis=1, seq_axis=-1)
+case("ErfInv", 17, np.float32([-1, -0.9999, -0.6, 0, 0.01, 0.995, 1, 2]))
+case("GroupedMatMul", 17, X, fixed(normal(2, 5, 4)))
+case("GroupedMatMul", 17, normal(7, 4), fixed(normal(3, 5, 4)), np.int32([2, 2, 7]))
+for other in (X, whole(0, 9, 4, dtype=np.uint8), np.int32(3)):
+    options = {"promote_unsafe": True, "pytorch_scalar_promotion": True}
+    case("ConvertPromoteTypes", 14, whole(0, 9, 4, dtype=np.int8), other, outputs=2, **options)
 
 
 @pytest.mark.parametrize(("type", "opset", "inputs", "attributes"), CASES)
@@ -282,3 +376,39 @@ def test_compressed_constants(tmp_path, type):
     weights = net.layer("Convert", 1, net.stored(data, type, [count]), destination_type="f32")
     path = net.save(tmp_path / "net.xml", net.layer("Multiply", 1, net.input(x), weights))
     np.testing.assert_allclose(in_numpy(path, x)[0], in_openvino(path, x)[0], 1e-6)
+
+
+def test_real_transforms_of_other_sizes(tmp_path):
+    """OpenVINO's CPU device cannot pad these, so NumPy is the judge."""
+    x, axes, sizes = normal(3, 5, 6, 2), [2, 0, 1], [4, 5, 7]
+    spectrum, signal = np.fft.rfftn(x, sizes, axes), np.fft.irfftn(x @ [1, 1j], sizes, axes)
+    for name, expected in ("RDFT", np.stack([spectrum.real, spectrum.imag], -1)), ("IRDFT", signal):
+        path, _ = one_layer(tmp_path, name, 9, x, axes, sizes)
+        assert_all_close(in_numpy(path, x), [expected.astype(np.float32)])
+
+
+@pytest.mark.parametrize("type", ["f8e4m3", "f8e5m2"])
+def test_rounding_to_eight_bit_floats(tmp_path, type):
+    net = Net()
+    rounded = net.layer("FakeConvert", 13, net.input(X), 300.0, 7.0, destination_type=type)
+    path = net.save(tmp_path / "net.xml", net.layer("Negative", 1, rounded))
+    assert_all_close(in_shohin(path, X), in_openvino(path, X))
+
+
+@pytest.mark.parametrize(("type", "low", "high"), [("f32", -2.0, 3.0), ("i32", *np.int32([-2, 3]))])
+def test_uniform_numbers(tmp_path, type, low, high):
+    path, _ = one_layer(tmp_path, "RandomUniform", 8, [4000], low, high, output_type=type)
+    model = shohin.load(path)
+    (first,), (second,) = (model.run({}).values() for _ in range(2))
+    counts = np.histogram(first, 5, (-2, 3))[0]
+    assert counts.sum() == 4000 and counts.min() > 700 and first.max() < 3
+    assert (first != second).mean() > 0.7
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_multinomial_draws(tmp_path, replacing):
+    chances = np.tile(np.float32([2, 0, 1, 5]), (3000, 1))
+    options = {"convert_type": "i32", "with_replacement": replacing, "log_probs": False}
+    (drawn,) = in_shohin(one_layer(tmp_path, "Multinomial", 13, chances, 3, **options)[0], chances)
+    np.testing.assert_allclose(np.bincount(drawn[:, 0]) / 3000, chances[0] / 8, atol=0.03)
+    assert (np.sort(drawn) == [0, 2, 3]).all() != replacing

@@ -15,7 +15,7 @@ import types
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -23,6 +23,7 @@ from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.openvino.document import Layer, Network, integer, items
 from shohin.formats.openvino.elements import ElementType, element_type
 from shohin.ir.core import Value
+from shohin.ops import random
 
 NEWEST_OPSET = 17  # A later one may hold a new form of any operator.
 
@@ -49,6 +50,7 @@ class Scope:
     run: Callable[[Network, Mapping[Layer, Value]], dict[Layer, Value]]  # Parameters to Results.
     tensors: Mapping[str, Value]
     updates: dict[str, Value]
+    key: Value = field(default_factory=random.call_key)  # For random numbers.
 
 
 @dataclass(frozen=True)

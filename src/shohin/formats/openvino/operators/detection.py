@@ -23,10 +23,12 @@ from shohin.formats.openvino.registry import Floats, Integers, operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, INT64, is_float
 from shohin.ir.shapes import require
+from shohin.ops import rearrange
 
 # A box of one cell: its centre's shift in x and y, its width and height, and whether it is cut
 # to the image even without `clip`. All in pixels.
 CellBox = tuple[float, float, float, float, bool]
+Sorting = Literal["none", "score", "classid"]
 MOST_PRIORS = 2**24
 
 
@@ -231,6 +233,139 @@ def _best_overall(kept: Value, scores: Value, count: int) -> Value:
         ops.full(rows.shape, False, bool), best, ops.full(best.shape, True, bool), 1
     )
     return kept & ops.reshape(chosen, kept.shape)
+
+
+def _listed_boxes(
+    kept: Value,
+    order: Value,
+    scores: Value,
+    boxes: Value,
+    keep_top_k: int,
+    sorting: Sorting,
+    across_batch: bool,
+    index_type: IndexType,
+) -> list[Value]:
+    """Rows of (class, score, box), their places among all boxes, and how many each sample has."""
+    kept = _best_overall(kept, scores, keep_top_k) if keep_top_k >= 0 else kept
+    _, classes, count = kept.shape
+    chosen, flat_scores = rearrange.true_positions(kept), ops.reshape(scores, [scores.size])
+
+    def sorted_by(keys: Value, descending: bool = False) -> Value:
+        return ops.gather(chosen, ops.argsort(keys, descending=descending), check=False)
+
+    # Each sort is stable, so the last one decides most.
+    chosen = sorted_by(ops.gather(flat_scores, chosen), descending=True)
+    if sorting != "score" or not across_batch:
+        chosen = sorted_by(chosen / (classes * count))
+    if sorting == "classid":
+        chosen = sorted_by(
+            ops.remainder(chosen / count, classes) if across_batch else chosen / count
+        )
+    kinds = ops.cast(ops.remainder(chosen / count, classes), scores.dtype)
+    firsts = ops.stack([kinds, ops.gather(flat_scores, chosen)], 1)
+    rows = ops.concat([firsts, ops.gather(ops.reshape(boxes, (kept.size, 4)), chosen)], 1)
+    places = ops.gather(ops.reshape(order, (kept.size, 1)), chosen)
+    counts = ops.reduce_sum(ops.cast(kept, INT64), (1, 2))
+    return [rows, as_indices(places, index_type), as_indices(counts, index_type)]
+
+
+def _candidates(
+    boxes: Value, scores: Value, most: int, background: int
+) -> tuple[Value, Value, Value, Value]:
+    """As `_ranked`, with positions counted through the batch, and a mask of the real classes."""
+    require(
+        scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4) and scores.size,
+        f"boxes {boxes.type} do not go with scores {scores.type}",
+    )
+    batch, classes, count = scores.shape
+    order, best, ranked = _ranked(ops.expand_axis(boxes, 1), scores, count if most < 0 else most)
+    real = ops.not_equal(_counting(classes, 1, 3), background)
+    return order + _counting(batch, 0, 3) * count, best, ranked, real
+
+
+def _whole_pixels(boxes: Value, normalized: bool) -> Value:
+    """A box in pixels includes its last row and column."""
+    return boxes if normalized else boxes + ops.constant([0, 0, 1, 1], boxes.dtype)
+
+
+@operator("MulticlassNms", 8, "-")
+def multiclass_suppression(
+    boxes: Value,
+    scores: Value,
+    counts: Value | None = None,
+    *,
+    sort_result_type: Sorting = "none",
+    sort_result_across_batch: bool = False,
+    output_type: IndexType = "i64",
+    iou_threshold: float = 0.0,
+    score_threshold: float = 0.0,
+    nms_top_k: int = -1,
+    keep_top_k: int = -1,
+    background_class: int = -1,
+    nms_eta: float = 1.0,
+    normalized: bool = True,
+) -> list[Value]:
+    if counts is not None or nms_eta < 1:
+        raise UnsupportedError("boxes for each class and an nms_eta below 1 are not supported")
+    order, best, ranked, real = _candidates(boxes, scores, nms_top_k, background_class)
+    bound = ops.constant(iou_threshold * (1 - 2.0**-24) if iou_threshold else -1, FLOAT32)
+    passing, limit = real & (best >= score_threshold), ops.constant(best.shape[2])
+    kept = _suppressed(_whole_pixels(ranked, normalized), passing, bound, limit)
+    listing = keep_top_k, sort_result_type, sort_result_across_batch, output_type
+    return _listed_boxes(kept, order, best, ranked, *listing)
+
+
+@operator("MatrixNms", 8, "-")
+def matrix_suppression(
+    boxes: Value,
+    scores: Value,
+    *,
+    sort_result_type: Sorting = "none",
+    sort_result_across_batch: bool = False,
+    output_type: IndexType = "i64",
+    score_threshold: float = 0.0,
+    nms_top_k: int = -1,
+    keep_top_k: int = -1,
+    background_class: int = -1,
+    decay_function: Literal["linear", "gaussian"] = "linear",
+    gaussian_sigma: float = 2.0,
+    post_threshold: float = 0.0,
+    normalized: bool = True,
+) -> list[Value]:
+    """SOLOv2's suppression: each score decays by the box's overlap with the better boxes."""
+    order, best, ranked, real = _candidates(boxes, scores, nms_top_k, background_class)
+    count = best.shape[2]
+    better = ops.iota((count, 1)) < ops.iota((1, count))
+
+    def decay(corners: Value) -> list[Value]:
+        low, high = ops.split(corners, 1, [2, 2])
+        sides = ops.minimum(ops.expand_axis(high, 1), high) - ops.maximum(
+            ops.expand_axis(low, 1), low
+        )
+        touching = ops.reduce_min(sides, 2) >= (0 if normalized else 1)
+        shared, areas = (
+            ops.reduce("multiply", ops.relu(sides), 2),
+            ops.reduce("multiply", ops.relu(high - low), 1),
+        )
+        overlaps = ops.where(
+            better & touching & (shared > 0),
+            shared / (ops.expand_axis(areas, 1) + areas - shared),
+            0,
+        )
+        worst = ops.expand_axis(ops.reduce_max(overlaps, 0), 1)
+        if decay_function == "gaussian":
+            factors = ops.exp((worst * worst - overlaps * overlaps) * gaussian_sigma)
+        else:
+            factors = (1 - overlaps) / (1 - worst + 1e-10)
+        return [ops.reduce_min(ops.where(better, factors, 1), 0)]
+
+    # One class at a time, since each needs a table of all its pairs of boxes.
+    by_class = ops.reshape(_whole_pixels(ranked, normalized), (-1, count, 4))
+    decayed = best * ops.reshape(ops.scan(decay, [], [by_class], by_class.shape[0])[0], best.shape)
+    kept = real & (best > score_threshold) & (decayed > post_threshold)
+    sorting = sort_result_type if sort_result_across_batch else "score"  # As OpenVINO does.
+    listing = keep_top_k, sorting, sort_result_across_batch, output_type
+    return _listed_boxes(kept, order, decayed, ranked, *listing)
 
 
 def _detection_rows(kept: Value, scores: Value, boxes: Value, length: int) -> Value:
