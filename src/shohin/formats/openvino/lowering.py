@@ -13,6 +13,7 @@ from shohin.formats.openvino.document import Layer, Network, Port
 from shohin.formats.source import lowering
 from shohin.ir.core import Value
 from shohin.ir.shapes import require
+from shohin.ops import random
 
 # A loop's body is lowered up to three times, so nested ones multiply.
 MAXIMUM_TENSORS = 2**20
@@ -26,6 +27,9 @@ def bind(network: Network) -> dict[Layer, Binding]:
     unknown: set[str] = set()
     refusals: dict[str, str] = {}
     for layer in network.walk():
+        looped = layer.bodies["body"].walk() if "body" in layer.bodies else ()
+        if any(each.kind in ("randomuniform", "multinomial") for each in looped):
+            refusals["random"] = f"{layer}: random numbers inside a loop are not supported"
         if layer.kind in ("const", "parameter"):
             require(not layer.inputs, f"{layer} cannot have inputs")
             require(len(layer.outputs) == 1, f"{layer} must have one output")
@@ -52,6 +56,7 @@ class Lowering:
     constant: Callable[[Layer], Value]
     tensors: Mapping[str, Value]
     updates: dict[str, Value] = field(default_factory=dict)
+    key: Value = field(default_factory=random.call_key)
     _count: int = 0
 
     def run(self, network: Network, arguments: Mapping[Layer, Value]) -> dict[Layer, Value]:
@@ -75,7 +80,7 @@ class Lowering:
     def _apply(self, layer: Layer, operands: Sequence[Value]) -> Sequence[Value]:
         operator, attributes = self.bound[layer]
         if "scope" in operator.keywords:
-            scope = registry.Scope(layer, self.run, self.tensors, self.updates)
+            scope = registry.Scope(layer, self.run, self.tensors, self.updates, self.key)
             attributes = {**attributes, "scope": scope}
         made = operator.function(*operands, **attributes)
         made = [made] if isinstance(made, Value) else made
