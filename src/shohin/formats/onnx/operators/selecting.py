@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Literal
 
-import numpy as np
-
 from shohin import ops
 from shohin.formats.onnx.lowering import Context
 from shohin.formats.onnx.operators.common import known_integer, places_along, scalar
@@ -14,6 +12,7 @@ from shohin.ir.core import Value
 from shohin.ir.dtypes import BOOL, FLOAT32, INT64
 from shohin.ir.elementwise import Map
 from shohin.ir.shapes import require
+from shohin.ops import searching
 from shohin.ops.rearrange import coordinates
 
 
@@ -47,42 +46,11 @@ def compress(x: Value, condition: Value, *, axis: int | None = None, context: Co
     return ops.gather(source, _true_positions(condition, context), axis or 0)
 
 
-def _sorted_rows(rows: Value) -> Value:
-    """The stable lexicographic order of a matrix's rows."""
-
-    def by_column(order: Value, column: Value) -> list[Value]:
-        keys = ops.gather(column, order, check=False)
-        return [ops.gather(order, ops.argsort(keys), check=False)]
-
-    start = ops.constant(np.arange(rows.shape[0]))
-    return ops.scan(by_column, [start], [ops.transpose(rows, (1, 0))], rows.shape[1], True)[0]
-
-
 @operator("Unique")
 def unique(
     x: Value, *, axis: int | None = None, sorted: int = 1, context: Context
 ) -> tuple[Value, ...]:
-    source = ops.reshape(x, [x.size]) if axis is None else x
-    items = ops.move_axis(source, axis or 0, 0)
-    total = items.shape[0]
-    if total == 0:
-        return source, *[ops.full([0], 0, INT64)] * 3
-    rows = ops.reshape(items, (total, items.size // total))
-    order = _sorted_rows(rows)
-    ranked = ops.gather(rows, order, check=False)
-    later, earlier = ops.slice_axis(ranked, 0, 1, None), ops.slice_axis(ranked, 0, 0, -1)
-    differs = ops.not_equal(later, earlier) & ~(ops.is_nan(later) & ops.is_nan(earlier))
-    is_first = ops.pad_constant(ops.reduce_max(differs, 1), [(1, 0)], True)
-    starts = _true_positions(is_first, context)
-    firsts = ops.gather(order, starts, check=False)
-    counts = ops.pad_constant(starts, [(-1, 1)], total) - starts
-    groups = ops.cumulative("add", ops.cast(is_first, INT64), 0) - 1
-    inverse = ops.scatter(ops.zeros_like(order), order, groups, check=False)
-    if not sorted:
-        appearance = ops.argsort(firsts)
-        firsts, counts = (ops.gather(each, appearance, check=False) for each in (firsts, counts))
-        inverse = ops.gather(ops.argsort(appearance), inverse, check=False)
-    return ops.gather(source, firsts, axis or 0, check=False), firsts, inverse, counts
+    return searching.unique(x, axis, bool(sorted), lambda mask: _true_positions(mask, context))
 
 
 @operator("NonMaxSuppression")
