@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -70,15 +71,22 @@ def decode(
 
     `announce` is told how many bytes decoding will take, before it takes them.
     """
+    with opened(path, size) as (image, needed):
+        if announce is not None:
+            announce(needed)
+        return pixels(image, channels, size)
+
+
+@contextmanager
+def opened(path: Path, size: tuple[int, int] | None) -> Iterator[tuple[Image, int]]:
+    """The image, not yet decoded, and the bytes that decoding it for this size will take."""
     from PIL import UnidentifiedImageError
 
     try:
         # Given a path, Pillow maps uncompressed files, and then garbles a rotated TIFF.
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            image, needed = _open(file, size)
-            if announce is not None:
-                announce(needed)
-            return pixels(image, channels, size)
+            yield _open(file, size)
+        return
     except ShohinError:
         raise
     except (UnidentifiedImageError, KeyError):  # KeyError: this Pillow lacks the last format.
@@ -120,7 +128,6 @@ def resized(array: Array, channels: int, size: tuple[int, int] | None) -> Array:
 
 
 def _open(file: IO[bytes], size: tuple[int, int] | None) -> tuple[Image, int]:
-    """The image, not yet decoded, and the bytes that decoding it will take."""
     from PIL import Image, JpegImagePlugin
 
     if file.read(2) in (b"II", b"MM"):
@@ -166,6 +173,14 @@ def upright(image: Image) -> Image:
     except SyntaxError:  # Damaged tags, which viewers pass over too.
         turn = None
     return image if turn is None else image.transpose(Image.Transpose[turn])
+
+
+def upright_size(image: Image) -> tuple[int, int]:
+    """The width and height, without decoding. A TIFF has turned its own already."""
+    with suppress(SyntaxError):
+        if "exif" in image.info and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+            return image.height, image.width
+    return image.size
 
 
 def _eight_bits(image: Image, tags: Mapping[int, Any]) -> Image:

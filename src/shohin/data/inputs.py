@@ -1,11 +1,13 @@
-"""Fitting one sample, an image or an array, to one input of a model."""
+"""Fitting one sample, an image, a sound or an array, to one input of a model."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,7 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shohin.data import images
+from shohin.data.augmenting import Variation
 from shohin.data.records import spec_named
+from shohin.data.sound import Features, Listener, is_sound_name
 from shohin.errors import InputError
 from shohin.specs import Array, DType, Shape, TensorSpec, format_shape
 
@@ -102,7 +106,7 @@ def as_array(given: Any) -> Array:
 
 
 def is_picture(sample: Any) -> bool:
-    """An image's path or a Pillow image, as against an array."""
+    """A path or a Pillow image, as against an array."""
     return isinstance(sample, str | os.PathLike) or hasattr(sample, "getbands")
 
 
@@ -120,9 +124,13 @@ class Feed:
     """Converts samples for one input where that is safe, and otherwise says what is wrong."""
 
     def __init__(
-        self, spec: TensorSpec, shape: Shape | None, preprocessing: Preprocessing | None
+        self,
+        spec: TensorSpec,
+        shape: Shape | None,
+        preprocessing: Preprocessing | None,
+        features: Features | None = None,
     ) -> None:
-        self.spec = spec
+        self.spec, self.features = spec, features
         whole = spec.shape if shape is None else shape
         self.extents = None if whole is None else extents_of(whole[1:])  # Of one sample.
         self.preprocessing = preprocessing or _default_preprocessing(spec)
@@ -156,20 +164,49 @@ class Feed:
             )
         return tuple(extent or 0 for extent in extents)
 
+    @cached_property
+    def listener(self) -> Listener:
+        return Listener(self.features or Features(), self.extents)
+
+    def is_sound(self, sample: Any) -> bool:
+        """Sound files are. With `features`, so is a row of numbers that is not features already."""
+        if isinstance(sample, str | os.PathLike):
+            return is_sound_name(os.fspath(sample))
+        if self.features is None or is_picture(sample):
+            return False
+        array = as_array(sample)
+        ready = self.features.kind != "samples" and array.size == self.width
+        return array.size > 1 and array.size in array.shape and not ready
+
     def is_image(self, sample: Any) -> bool:
         """Paths and Pillow images are; so are 8-bit planes that are meant for a float input."""
         if is_picture(sample):
-            return True
+            return not self.is_sound(sample)
         if self.spec.dtype.kind in "iub" or not hasattr(sample, "shape"):
             return False
         array = as_array(sample)
         planes = (2,) if self.channel_axis is None else (2, 3)
         return array.dtype == np.uint8 and array.ndim in planes
 
-    def convert(self, sample: Any) -> Array:
+    def convert(self, sample: Any, variation: Variation | None = None) -> Array:
         if self.is_image(sample):
-            return self.from_pixels(self.pixels(sample))
-        return self.typed(self._shaped(as_array(sample)))
+            return self.from_pixels(self.pixels(sample), variation)
+        if self.is_sound(sample):
+            return self.from_waveform(self.waveform(sample), variation)
+        array = self.typed(self._shaped(as_array(sample)))
+        return array if variation is None else variation.array(array, self.channel_axis)
+
+    def waveform(self, sound: Any, whole: bool = False) -> Array:
+        if isinstance(sound, str | os.PathLike):
+            return self.listener.waveform(Path(sound), whole)
+        check_finite(samples := as_array(sound), "the sound")
+        return self.listener.waveform(samples, whole)
+
+    def from_waveform(self, waveform: Array, variation: Variation | None = None) -> Array:
+        array = self.listener.sample(variation.waveform(waveform) if variation else waveform)
+        if self.spec.dtype == np.int16 and self.spec.quantization is None and array.ndim == 1:
+            array = np.rint(array * 32768).clip(-32768, 32767)
+        return self.typed(self._shaped(array))
 
     def pixels(self, image: Any) -> Array:
         if isinstance(image, str | os.PathLike):
@@ -187,8 +224,10 @@ class Feed:
             array = array.transpose(1, 2, 0)
         return images.resized(array, self.channels, self.size)
 
-    def from_pixels(self, pixels: Array) -> Array:
+    def from_pixels(self, pixels: Array, variation: Variation | None = None) -> Array:
         """[height, width, channels] bytes in the input's layout, scale and type."""
+        if variation is not None:
+            pixels = variation.picture(pixels)
         if self.channel_axis == 0:
             pixels = pixels.transpose(2, 0, 1)
         dtype = self.spec.dtype
@@ -266,22 +305,24 @@ class Feed:
     def lacks_batch_axis(self, shape: Shape) -> bool:
         return bool(self.extents) and fits(shape, self.extents or ())
 
-    def convert_batch(self, given: Any) -> Array:
+    def convert_batch(
+        self, samples: Array | list[Any], variations: Sequence[Variation] | None = None
+    ) -> Array:
         """Samples with the batch first. An array that is right already is not copied."""
-        array = as_array(given)
-        if self.spec.shape == ():
-            return self.typed(array)
-        if not array.ndim or not len(array):
-            raise InputError(f"input {self.spec} has no samples: its shape is {list(array.shape)}")
-        ready = self.extents is None or fits(array.shape[1:], self.extents)
-        if ready and not self.is_image(array[0]):
-            return self.typed(array)
-        return self.convert_each(array)
-
-    def convert_each(self, samples: Iterable[Any]) -> Array:
-        arrays = [self.convert(sample) for sample in samples]
+        if not isinstance(samples, list):
+            if self.spec.shape == ():
+                return self.typed(samples)
+            if not samples.ndim or not len(samples):
+                shape = list(samples.shape)
+                raise InputError(f"input {self.spec} has no samples: its shape is {shape}")
+            ready = not variations and (
+                self.extents is None or fits(samples.shape[1:], self.extents)
+            )
+            if ready and not (self.is_image(samples[0]) or self.is_sound(samples[0])):
+                return self.typed(samples)
+        arrays = list(map(self.convert, samples, variations or repeat(None)))
         if len({array.shape for array in arrays}) > 1:
-            raise InputError(f"the images differ in size, so give the shape of input {self.spec}")
+            raise InputError(f"the samples differ in size, so give the shape of input {self.spec}")
         return np.stack(arrays)
 
 

@@ -5,17 +5,21 @@ from __future__ import annotations
 import logging
 import math
 import unicodedata
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from shohin.data.inputs import Extents, as_array, check_finite, fits
-from shohin.data.records import Records
+from shohin.data.records import Named, Records
 from shohin.errors import InputError
 from shohin.specs import Array, format_shape
 
+Labels: TypeAlias = Array | dict[str, Array] | None
+
 _log = logging.getLogger("shohin")
+OWN = "own"  # As a loss's name, it stands for a user's function, which takes labels as they are.
+_IGNORING = "; the option `ignore_label` leaves such positions out"
 _MOST_NAMES = 100_000
 _USUAL_CLASS_SIZE = 3  # Among classes this large, one of a single sample may be a slip.
 _ROW_SUM_TOLERANCE = 0.02  # Lets rows through that were rounded to two decimals.
@@ -23,6 +27,8 @@ _ROW_SUM_TOLERANCE = 0.02  # Lets rows through that were rounded to two decimals
 
 def label_text(label: Any) -> str | None:
     """The label's words, or None if it is not text."""
+    if isinstance(label, Named | Mapping):
+        return None
     if not isinstance(label, str):
         array = as_array(label)
         label = array.item() if array.size == 1 and array.dtype.kind in "USOT" else None
@@ -31,18 +37,39 @@ def label_text(label: Any) -> str | None:
     return unicodedata.normalize("NFC", " ".join(label.split())) if isinstance(label, str) else None
 
 
-def find_class_names(records: Records) -> tuple[str, ...] | None:
+def label_for(label: Any, key: str | None) -> Any:
+    """One output's part of a sample's labels. With no key, it is all of them."""
+    if key is None:
+        return label
+    if not isinstance(label, Mapping) or key not in label:
+        found = _listed(list(label)) if isinstance(label, Mapping) else "no names"
+        raise InputError(f"the labels must be a dict that has {key!r}, but they have {found}")
+    return label[key]
+
+
+def names_among(labels: Iterable[str]) -> tuple[str, ...] | None:
+    """In sorted order, or None where all are numbers."""
+    names = sorted(labels)
+    return tuple(names) if any(_number(name) is None for name in names) else None
+
+
+def find_class_names(records: Records, key: str | None = None) -> tuple[str, ...] | None:
     """The names in sorted order, or None where the labels are numbers."""
+
+    def text_at(index: int) -> str | None:
+        with records.naming(index):
+            return label_text(label_for(records.label(index), key))
+
     if records.class_names is not None:
         return records.class_names
-    if label_text(records.label(0)) is None:
+    if text_at(0) is None:
         return None
     spellings: dict[str, str] = {}
     merged = set()
     lonely: dict[str, int] = {}  # Where each label is that has been seen only once.
     first_number = first_word = None
     for index in range(len(records)):
-        text = label_text(records.label(index))
+        text = text_at(index)
         if not text:
             raise InputError(f"{records.place(index)}: the label is missing")
         if _number(text) is None:
@@ -72,14 +99,54 @@ def find_class_names(records: Records) -> tuple[str, ...] | None:
     return tuple(sorted(spellings.values()))
 
 
+class Encoder(Protocol):
+    classifies: bool  # Whether the labels can only be classes, and never places.
+
+    def encode(self, label: Any) -> Labels:
+        """One sample's label, checked, as its loss takes it."""
+
+    def classes_in(self, encoded: Array) -> Array | None:
+        """The class of the sample, or of each counted position. None if the label is no class."""
+
+
+class ByOutput:
+    """Encodes a dict of labels, each for its own output. The first output's are the classes."""
+
+    def __init__(self, encoders: Mapping[str, Encoder]) -> None:
+        self._encoders = encoders
+        self.classifies = next(iter(encoders.values())).classifies
+
+    def encode(self, label: Any) -> Labels:
+        if isinstance(label, Mapping) and (spare := [k for k in label if k not in self._encoders]):
+            raise InputError(f"there are labels for {_listed(spare)}, but no loss")
+        encoded = {}
+        for key, encoder in self._encoders.items():
+            part = label_for(label, key)
+            try:
+                encoded[key] = as_array(encoder.encode(part))
+            except InputError as error:
+                raise InputError(f"output {key!r}: {error}") from None
+        return encoded
+
+    def classes_in(self, encoded: Array) -> Array | None:
+        return next(iter(self._encoders.values())).classes_in(encoded)
+
+
 class Target:
     """Encodes labels for a loss and one sample's output, as class numbers or as float rows."""
 
     def __init__(
-        self, loss: str, output: Extents | None, classes: int | None, names: Sequence[str] | None
+        self,
+        loss: str,
+        output: Extents | None,
+        classes: int | None,
+        names: Sequence[str] | None,
+        ignore: int = -100,
+        class_axis: int | None = None,
     ) -> None:
-        self._loss, self._output = loss, output
-        self._names = names
+        """`class_axis` is one of `output`'s, and matters where each pixel or token has a class."""
+        self._loss, self._output, self._ignore, self._class_axis = loss, output, ignore, class_axis
+        self._names, self.classifies = names, loss in ("cross_entropy", "bce")
         self._numbers = {_folded(name): number for number, name in enumerate(names or ())}
         self._numbers |= {label_text(name) or "": n for n, name in enumerate(names or ())}
         axes = None if output is None else [extent for extent in output if extent != 1]
@@ -87,16 +154,35 @@ class Target:
         self._classes = (axes[0] if axes else 1) if self._is_row else None
         self._classes = self._classes or classes
 
-    def encode(self, label: Any) -> Array:
+    def encode(self, label: Any) -> Labels:
+        if self._loss == OWN and isinstance(label, Mapping):
+            return {key: self._array(label[key]) for key in sorted(label)}
+        return None if self._loss == OWN and label is None else self._array(label)
+
+    def _array(self, label: Any) -> Array:
         if label is None:
             raise InputError(f"the loss {self._loss!r} needs labels")
+        if isinstance(label, Mapping):
+            raise InputError(
+                f"the labels are a dict, but the loss {self._loss!r} takes one array; "
+                "give a loss for each output, or a function"
+            )
         text = label_text(label)
-        array = as_array(label if text is None else self._named(text))
+        spread = text is None and not isinstance(label, Named) and not self._is_row
+        if spread and as_array(label).dtype.kind in "UT":  # A name for each position.
+            names, choices = np.unique(label, return_inverse=True)
+            label = Named(choices, names.tolist())
+        if isinstance(label, Named):
+            array = self._at_each_position(label)
+        else:
+            array = as_array(label if text is None else self._named(text))
         if array.dtype.kind == "O" and array.size == 1:
             array = as_array(array.item())
         if not np.can_cast(array.dtype, np.longdouble):
             raise InputError(f"labels must be numbers or one class name, found {array.dtype.name}")
         check_finite(array, "the label")
+        if self._loss == OWN:
+            return array.astype(np.int64) if text is not None and array % 1 == 0 else array
         if self._loss == "cross_entropy":
             return self._for_cross_entropy(array)
         if array.size == 1 and self._is_row and (self._classes or 1) > 1:
@@ -107,6 +193,42 @@ class Target:
         if row is None:
             raise self._shape_error(array)
         return row
+
+    def classes_in(self, encoded: Array) -> Array | None:
+        if self._loss == "cross_entropy" and encoded.dtype.kind != "f":
+            counted: Array = encoded[encoded != self._ignore]
+            return counted
+        if self._loss == OWN:
+            return encoded.ravel() if encoded.size == 1 and encoded.dtype.kind in "iu" else None
+        if self._loss != "cross_entropy" and not np.isin(encoded, (0, 1)).all():
+            return None
+        if self._classes == 1:
+            return encoded.astype(np.int64).ravel()
+        if self._loss != "cross_entropy" and (not self._is_row or encoded.sum() != 1):
+            return None
+        return np.ravel(encoded.argmax(None if self._is_row else self._class_axis))
+
+    def _at_each_position(self, label: Named) -> Array:
+        array = label.choices
+        if label.names is not None:
+            array = np.array([*map(self._named, label.names), self._ignore])[array]
+        axis = self._class_axis
+        if self._output is None or self._loss == OWN:
+            return array if label.names is None else array.astype(np.int64)
+        if self._is_row:
+            raise InputError(
+                f"it has a label for each {'pixel' if array.ndim == 2 else 'word'}, but the "
+                f"model's output for a sample is {format_shape(self._output)}"
+            )
+        plane = positions_of(self._output, axis)
+        if array.ndim == len(plane) == 2:  # A model may give its masks smaller than its images.
+            for along, extent in enumerate(plane):
+                have, count = array.shape[along], extent or array.shape[along]
+                array = array.take((2 * np.arange(count) + 1) * have // (2 * count), along)
+        if self._loss != "cross_entropy" and axis is not None and (self._output[axis] or 1) > 1:
+            rows = self._class_numbers(array)[..., None] == np.arange(self._output[axis] or 1)
+            array = np.moveaxis(rows, -1, axis)
+        return array
 
     def _named(self, text: str) -> float:
         number: float | None = self._numbers.get(text, self._numbers.get(_folded(text)))
@@ -143,13 +265,24 @@ class Target:
                 f"the label {fractions[0]:g} is not a class number; "
                 f"to predict quantities, use the loss 'mse' and a label for each output"
             )
-        lowest, highest = int(array.min()), int(array.max())
+        counted = array[array != self._ignore] if self._loss == "cross_entropy" else array
+        lowest, highest = int(counted.min(initial=0)), int(counted.max(initial=0))
         if lowest < 0:
-            raise InputError(f"the label {lowest} is out of range: class numbers start at 0")
+            raise InputError(
+                f"the label {lowest} is out of range: class numbers start at 0"
+                + _IGNORING * (array.size > 1)
+            )
         if self._classes is not None and highest >= self._classes:
+            advice = "; the option `classes` gives it a new classifier"
+            if highest == self._classes:
+                advice = (
+                    f"; if yours are numbered from 1, subtract 1; if not{advice.replace(';', ',')}"
+                )
             raise InputError(
                 f"the label {highest} is out of range: the model's {self._classes} classes are "
-                f"numbered 0 to {self._classes - 1}; the option `classes` gives it a new classifier"
+                f"numbered 0 to {self._classes - 1}{advice}"
+                + _IGNORING
+                * (array.size > 1 and highest == 255)
             )
         return array.astype(np.int64)
 
@@ -173,13 +306,18 @@ class Target:
         )
 
 
+def positions_of(output: Extents, class_axis: int | None) -> Extents:
+    """An output's axes other than its classes, such as a mask's height and width."""
+    return tuple(n for axis, n in enumerate(output) if axis != class_axis and n != 1)
+
+
 def knows_all(known: Sequence[str], names: Sequence[str]) -> bool:
     return {_folded(name) for name in names} <= {_folded(name) for name in known}
 
 
 def _folded(name: str) -> str:
     """Case is a slip in a word, but it tells single letters apart."""
-    name = unicodedata.normalize("NFKC", " ".join(name.split()))
+    name = unicodedata.normalize("NFKC", " ".join(name.split()) or name)
     return name.casefold() if len(name) > 1 else name
 
 

@@ -15,6 +15,16 @@ INPUT_WORDS = ("x", "images", "image", "inputs", "input", "features", "data", "a
 LABEL_WORDS = ("y", "labels", "label", "targets", "target", "arr_1")
 TRAINING_WORDS = ("train", "training")
 VALIDATION_WORDS = ("val", "valid", "validation")
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "photos", "pictures", "jpegimages")
+_MASK_FOLDERS = (
+    "masks",
+    "mask",
+    "segmentationclass",
+    "segmentations",
+    "annotations",
+    "labels",
+    "gt",
+)
 _TEST_WORDS = ("test", "testing", "pred")
 _PART_WORDS = (*TRAINING_WORDS, *VALIDATION_WORDS, *_TEST_WORDS)
 _ARRAY_NAME = re.compile(r".*(\.npy|idx\d-\w+(\.gz)?)", re.IGNORECASE)
@@ -39,7 +49,7 @@ def array_files(folder: Path) -> dict[str, Path]:
     return {name: folder / name for name in names}
 
 
-def labels_beside(path: Path) -> Path:
+def labels_beside(path: Path, needed: bool = True) -> Path | None:
     """The file named like this one but for labels: y_train.npy beside x_train.npy."""
     key = _key(path.name)
     wanted = [
@@ -51,6 +61,8 @@ def labels_beside(path: Path) -> Path:
     for name in [*wanted, f"{key}_labels"]:
         if name != key and name in by_key:
             return by_key[name]
+    if not needed:
+        return None
     raise InputError(
         f"found no labels beside {path}: name the files alike, as in x.npy and y.npy, "
         "or give both (--labels FILE, or a pair of paths)"
@@ -80,9 +92,46 @@ def split_folders(folder: Path) -> tuple[Path, Path | None] | None:
     if not only_parts and not subfolders(training[0]) and not array_files(training[0]):
         return None
     expected = [training[0], *held[:1], *mentioning(_TEST_WORDS)]
-    if others := [name for name, path in inside.items() if path not in expected]:
-        _log.warning("taking %s as the data, and leaving out %s", training[0], ", ".join(others))
+    if spare := [name for name, path in inside.items() if path not in expected]:
+        _log.warning("taking %s as the data, and leaving out %s", training[0], ", ".join(spare))
     return training[0], held[0] if held else None
+
+
+def mask_folders(folder: Path) -> list[tuple[Path, Path]]:
+    """The images with their masks, and then any others for validation. Empty if there are none.
+
+    The parts may be named as in train_images and val_masks, or as in images/train and masks/val.
+    """
+    inside = {_key(name): path for name, path in subfolders(folder).items()}
+
+    def pair(parts: Sequence[str]) -> list[tuple[Path, Path]]:
+        found = (
+            (find(inside, _IMAGE_FOLDERS, part), find(inside, _MASK_FOLDERS, part))
+            for part in parts
+        )
+        return [(images, masks) for images, masks in found if images and masks][:1]
+
+    pairs = pair(("", *TRAINING_WORDS))
+    if not pairs:
+        return []
+    ((images, masks),) = pairs
+    below = {name.lower(): name for name in subfolders(images)}
+    names = [below[word] for word in (*TRAINING_WORDS, *VALIDATION_WORDS) if word in below]
+    if names and names[0].lower() in TRAINING_WORDS:
+        return [(images / name, masks / name) for name in names[:2]]
+    return pairs + pair(VALIDATION_WORDS)
+
+
+def others(arrays: Mapping[str, Any], taken: Sequence[Any], part: str) -> dict[str, Any]:
+    """The remaining arrays of this part, under their names without it."""
+    found = {}
+    for name, array in arrays.items():
+        stem = str(name).removesuffix(".npy")
+        if not any(array is each for each in taken):
+            key = re.sub(rf"^{part}[-_]|[-_]{part}$", "", stem) if part else stem
+            if key != stem if part else not _has_word(stem, _PART_WORDS):
+                found[key] = array
+    return found
 
 
 def _has_word(name: str, words: Sequence[str]) -> bool:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from shohin.checking import by_name
 from shohin.data.arrayfiles import DiskArray
 from shohin.data.disk import DiskBytes
 from shohin.errors import InputError
-from shohin.specs import TensorSpec
+from shohin.specs import Array, TensorSpec
 
 
 class Indexable(Protocol):
@@ -23,8 +25,26 @@ class Indexable(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+@dataclass(frozen=True)
+class Named:
+    """A label for each pixel or token: positions in `names`, with -1 for none, or else numbers."""
+
+    choices: Array
+    names: Sequence[str] | None = None
+
+
+class Pair(NamedTuple):
+    """Two texts that make one sample, such as a question and an answer."""
+
+    first: str
+    second: str
+
+
 class Records(ABC):
-    """An input is an array, an image or an image's path. A label is an array, a number or text."""
+    """An input is an array, an image, or the path of an image or a sound.
+
+    A label is an array, a number, text, a `Named`, or a dict of these.
+    """
 
     name: str
     class_names: tuple[str, ...] | None = None  # Where they are known without reading labels.
@@ -47,19 +67,36 @@ class Records(ABC):
         """Where a person finds this sample."""
         return f"sample {index} of {self.name}"
 
+    @contextmanager
+    def naming(self, index: int) -> Iterator[None]:
+        """Put the sample's place in front of any complaint about it."""
+        try:
+            yield
+        except InputError as error:
+            place = self.place(index)
+            raise InputError(str(error) if place in str(error) else f"{place}: {error}") from None
+
 
 class ArrayRecords(Records):
     """An array for each input and one of labels, with the samples on their first axes."""
 
-    def __init__(self, name: str, inputs: Sequence[Indexable], labels: Indexable | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Indexable],
+        labels: Indexable | Mapping[str, Indexable] | None,
+    ) -> None:
         self.name = name
         self._inputs = [_unmapped(rows) for rows in inputs]
-        self._labels = None if labels is None else _unmapped(labels)
+        parts = labels if isinstance(labels, Mapping) else {} if labels is None else {None: labels}
+        self._labels = {key: _unmapped(rows) for key, rows in parts.items()}
         counts = [len(rows) for rows in inputs]
         if len(set(counts)) > 1:
             raise InputError(f"the inputs in {name} have different numbers of samples: {counts}")
-        if labels is not None and len(labels) != counts[0]:
-            raise InputError(f"{name} has {counts[0]} samples but {len(labels)} labels")
+        for key, rows in self._labels.items():
+            if len(rows) != counts[0]:
+                which = "" if key is None else f" for {key!r}"
+                raise InputError(f"{name} has {counts[0]} samples but {len(rows)} labels{which}")
 
     def __len__(self) -> int:
         return len(self._inputs[0])
@@ -68,7 +105,9 @@ class ArrayRecords(Records):
         return [rows[index] for rows in self._inputs], self.label(index)
 
     def label(self, index: int) -> Any:
-        return None if self._labels is None else self._labels[index]
+        if None in self._labels:
+            return self._labels[None][index]
+        return {key: rows[index] for key, rows in self._labels.items()} or None
 
 
 class ComputedRecords(Records):
@@ -77,7 +116,9 @@ class ComputedRecords(Records):
     name = "the data set"
     computed = True
 
-    def __init__(self, items: Indexable, specs: Sequence[TensorSpec], labelled: bool) -> None:
+    def __init__(
+        self, items: Indexable, specs: Sequence[TensorSpec], labelled: bool | None
+    ) -> None:
         self._items, self._specs, self._labelled = items, specs, labelled
 
     def __len__(self) -> int:
@@ -85,9 +126,12 @@ class ComputedRecords(Records):
 
     def read(self, index: int) -> tuple[list[Any], Any]:
         item = self._items[index]
-        if not self._labelled:
-            if isinstance(item, tuple) and len(item) == len(self._specs) == 1:
-                item = item[0]
+        extra = isinstance(item, tuple) and (
+            len(item) > len(self._specs) or isinstance(item[0], Mapping | list | tuple)
+        )
+        if not (extra if self._labelled is None else self._labelled):
+            if isinstance(item, tuple) and len(self._specs) == 1 and len(item) in (1, 2):
+                item = item[0]  # Any label is not needed.
             return in_model_order(item, self._specs), None
         if isinstance(item, tuple | list):
             if len(item) == 2:
@@ -125,7 +169,8 @@ class RawRecords(Records):
 
 def in_model_order(inputs: Any, specs: Sequence[TensorSpec]) -> list[Any]:
     """One entry for each input of the model, from a mapping, a list or the only input itself."""
-    if len(specs) == 1 and isinstance(inputs, list | tuple) and len(inputs) > 1:
+    listed = len(specs) == 1 and isinstance(inputs, list | tuple)
+    if listed and (len(inputs) > 1 or specs[0].dtype.kind == "U"):
         return [inputs]  # A list of samples.
     named = by_name(inputs, specs)
     return [named[spec.name] for spec in specs]

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from shohin.data.columns import FeatureOrder
 from shohin.data.opening import Opener
 from shohin.errors import InputError
 from tests.training.support import everything, examples, feed, write_photos
@@ -28,6 +27,7 @@ FORMS = {
     "clean": CLEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "windows-1252": CLEAN.replace("length", "Länge in µm").encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
@@ -74,9 +74,21 @@ def test_a_table_reads_like_the_clean_one(tmp_path, form):
         (ROWS.replace("1.5", "n/a"), "line 1, column 1: expected a number"),
         (CLEAN.replace("bee", ""), "line 3, column 'label': the label is missing"),
         (CLEAN.replace("0.25", "0,25"), "line 3: expected 3 cells, found 4"),
-        (CLEAN.replace("1234.5", '"1,234"'), "line 5, column 'length' has 1,234: use one decimal"),
+        (CLEAN.replace("1234.5", '"1,234"'), "line 5, column 'length' has 1,234.*thousands sep"),
         (HEADER + '"1,234",5,ant\n6,7,bee\n', "line 2.*decimal mark or a thousands separator"),
-        (CLEAN.replace("bee", "bée").encode("cp1252"), "line 3: this is not UTF-8"),
+        (CLEAN.replace("1234.5", "1,065"), "line 5.*if 1,065 is one number.*thousands"),
+        (HEADER + "mm,(g),\n" + ROWS, r"line 2 is a row of units .*mm, \(g\)"),
+        ("a,b,kind\nmm,kg,name\n" + ROWS, "line 2 is a row of units"),
+        (HEADER + "millimetres,grams,\n" + ROWS, "line 2 is a row of units"),
+        (HEADER + "1,12%,ant\n2,7.5%,bee\n", "line 2, column 'width'.*'12%'; save percentages"),
+        ("a,b,kind\n1,12 %,ant\n2,7 %,bee\n", "line 2, column 'b'.*percentages"),
+        (HEADER + "1,12 mm,ant\n2,7 mm,bee\n", "column 'width'.*no unit"),
+        (HEADER + "1,2,1\n3,4,2\n5,6,3\n", "line 4.*numbered from 1, subtract 1"),
+        (CLEAN + "1243.25,306.5,Total\n", "line 6: the row 'Total' is a total"),
+        (CLEAN + "Grand total,306.5,\n", "line 6: the row 'Grand total' is a total"),
+        (CLEAN + "311,77,Average\n", "line 6: the row 'Average'"),
+        (CLEAN.replace("7,", "1,1,bee Total\n7,"), "line 4: the row 'bee Total'"),
+        (CLEAN + "1243.25,306.5,Yhteensä\n", "line 6: this row is a total"),
         (HEADER + NUMBERED.replace(",1\n", ",7\n"), "line 3: the label 7 is out of range"),
         ("1,2,0\n0,3,1\n", "cannot tell which column is the label"),
         ("a,b,c,label\n1,2,3,0\n", "takes 2 features, but .* has 3, in columns 'a', 'b', 'c'"),
@@ -125,11 +137,18 @@ def test_label_columns_can_be_named_or_numbered(tmp_path):
 
 
 def test_validation_columns_are_matched_by_heading(tmp_path):
-    opener = Opener([feed(2)], True, (3,), feature_order=FeatureOrder(("width", "length"), True))
+    opener = Opener([feed(2)], True, (3,), feature_order=("width", "length"))
     records, _ = opener.open(saved(tmp_path, CLEAN))
     assert records.read(0)[0][0].tolist() == [-2, 1.5]
-    with pytest.raises(InputError, match="differ in columns: 'height', 'width'"):
+    with pytest.raises(InputError, match=r"lacks the column 'width'.*has 'height'"):
         opener.open(saved(tmp_path, CLEAN.replace("width", "height")))
+    wider = "LENGTH,age, Width ,label\n1.5,9,-2,ant\n"
+    assert opener.open(saved(tmp_path, wider))[0].read(0)[0][0].tolist() == [-2, 1.5]
+
+
+def test_a_class_may_be_called_total(tmp_path):
+    rows = "1,2,date\n3,4,total\n5,6,average\n" * 2
+    assert everything(saved(tmp_path, HEADER + rows), feed(2))[1].tolist() == [1, 2, 0] * 2
 
 
 @pytest.mark.parametrize("header", ["", "file,colour\n"])
