@@ -35,6 +35,7 @@ class Scoring:
     causal: bool = False  # It sees no later key...
     window: int = 0  # ...and, unless this is 0, only so many, its own included.
     cap: float = 0  # Unless it is 0, products are squashed to within it.
+    blind_is_nan: bool = False  # Whether a query that sees nothing gives NaN, as a softmax does.
 
     def scores(self, query: Value, key: Value, offset: Value, *mask: Value) -> Value:
         """[batch, heads, queries, keys], with minus infinity for what may not be seen."""
@@ -92,6 +93,7 @@ class Attention(_Scored):
         inverse = where(blind, 0, 1 / (reduce_sum(powers, 3, keep=True) + cast(blind, top.dtype)))
         mixed = matmul(_by_group(powers, key), widen(value))
         result = reshape(mixed, (*query.shape[:3], value.shape[3])) * inverse
+        result = where(blind, np.nan, result) if self.scoring.blind_is_nan else result
         return [result, concat([top, inverse], 3)]
 
     def gradients(
@@ -151,6 +153,7 @@ def attention(
     window: int = 0,
     cap: float = 0,
     sinks: Value | None = None,
+    blind_is_nan: bool = False,
 ) -> Value:
     """softmax(scale * query key' + mask) value. The scale defaults to 1 / sqrt(size).
 
@@ -183,7 +186,9 @@ def attention(
             f"a mask of {list(mask.shape)} does not fit scores of {list(shape)}",
         )
         operands.append(with_rank(cast(mask, wide.dtype), 4))
-    scoring = Scoring(query.shape[3] ** -0.5 if scale is None else scale, causal, window, cap)
+    scoring = Scoring(
+        query.shape[3] ** -0.5 if scale is None else scale, causal, window, cap, blind_is_nan
+    )
     if not key.size or not value.size:
         return full((*query.shape[:3], value.shape[3]), 0, query.dtype)
     operation = Attention(scoring)

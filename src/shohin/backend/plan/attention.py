@@ -10,6 +10,7 @@ from shohin.backend.kernels import layout
 from shohin.backend.kernels.attention.backward import AttentionGradientKernel
 from shohin.backend.kernels.attention.blocks import Layout
 from shohin.backend.kernels.attention.forward import AttentionKernel
+from shohin.backend.kernels.attention.tiles import Words
 from shohin.backend.kernels.kernel import Kernel, Machine
 from shohin.backend.plan.launches import Operands
 from shohin.backend.plan.unfused import Unfused
@@ -32,6 +33,7 @@ def _strided(operands: Operands, x: Value, rows: bool = True) -> tuple[View, tup
 @dataclass(frozen=True)
 class _Attend(Unfused):
     scoring: Scoring
+    words: Words
     parts: int = 0  # Of the backward kernel, whose last two inputs are contiguous.
 
     def bind(self, operands: Operands, *inputs: Value) -> tuple[Kernel, list[View]]:
@@ -45,7 +47,7 @@ class _Attend(Unfused):
         sizes = batch, key.shape[1], heads // key.shape[1], queries, key.shape[2], size
         steps = strides[0], strides[1], strides[2], masks[0][1] if masks else None
         found = Layout(*sizes, value.shape[3], key.dtype, *steps)
-        fields = operands.machine, self.scoring, found
+        fields = operands.machine, self.scoring, found, self.words
         kernel = (
             AttentionGradientKernel(*fields, self.parts) if self.parts else AttentionKernel(*fields)
         )
@@ -59,7 +61,7 @@ def _by_position(x: Value) -> Value:
 
 
 def select_attention(
-    machine: Machine, operation: Primitive, inputs: list[Value]
+    machine: Machine, operation: Primitive, inputs: list[Value], bfloat16: bool = False
 ) -> list[Value] | None:
     if not isinstance(operation, Attention | AttentionGradient):
         return None
@@ -67,17 +69,18 @@ def select_attention(
         return None
     query, key, value = inputs[:3] if isinstance(operation, Attention) else inputs[3:6]
     batch, heads, queries, size = query.shape
+    words = Words(2 if bfloat16 and machine.target.has_bfloat16 else 1)
 
     def for_queries(size: int) -> TensorType:
         return TensorType((batch, queries, heads, size), FLOAT32)
 
     if isinstance(operation, Attention):
-        launch = _Attend((for_queries(value.shape[3]), for_queries(2)), operation.scoring)
+        launch = _Attend((for_queries(value.shape[3]), for_queries(2)), operation.scoring, words)
         return list(map(_by_position, apply_many(launch, *inputs)))
     # As many parts as give every thread the same number.
     parts = machine.threads // math.gcd(machine.threads, batch * key.shape[1])
     sums = [TensorType((*x.shape[:2], parts, *x.shape[2:]), FLOAT32) for x in (key, value)]
     cotangent, *per_query = map(_by_position, inputs[:3])
-    launch = _Attend((for_queries(size), *sums), operation.scoring, parts)
+    launch = _Attend((for_queries(size), *sums), operation.scoring, words, parts)
     of_queries, *others = apply_many(launch, *inputs[3:], cotangent, ops.concat(per_query, 3))
     return [_by_position(of_queries), *(ops.reduce_sum(each, 2) for each in others)]

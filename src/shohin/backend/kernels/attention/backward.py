@@ -11,21 +11,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from shohin.backend.codegen.function import Function, unravel
-from shohin.backend.codegen.mathematics.exponential import exp
-from shohin.backend.codegen.vector import Index, Pointer, Vector
-from shohin.backend.kernels.attention.blocks import (
+from shohin.backend.codegen.vector import Pointer, Vector
+from shohin.backend.kernels.attention.blocks import KEYS, AttentionBase, QueryBlock
+from shohin.backend.kernels.attention.tiles import (
     HEIGHT,
-    KEYS,
-    AttentionBase,
-    QueryBlock,
+    Words,
     carve,
     fill,
-    multiply,
     padded,
-    widened,
-    zero_tile,
+    power,
+    store_tile,
 )
-from shohin.backend.kernels.kernel import divide_up, share
+from shohin.backend.kernels.kernel import share
 from shohin.ir.dtypes import FLOAT32
 from shohin.specs import DType
 
@@ -52,7 +49,7 @@ class AttentionGradientKernel(AttentionBase):
 
     @property
     def _arrays(self) -> list[int]:
-        blocks = [KEYS * self.width] * 2 + [KEYS * self.pitch] * 2
+        blocks = [KEYS * self.width] * 3 + [KEYS * self.pitch] * 3
         return [*[self.pitch * self.width] * 5, *blocks, 3 * self.width]
 
     @property
@@ -66,96 +63,93 @@ class AttentionGradientKernel(AttentionBase):
             results = []
             for result, size in zip(pointers[-3:-1], (layout.size, layout.value_size), strict=True):
                 results.append(result + item * (layout.keys * size))
-                for start, lanes in code.strips(layout.keys * size, self.lanes):
-                    (results[-1] + start).store(code.literal(0, FLOAT32, lanes))
+                fill(results[-1], layout.keys * size, 0)
             for number in code.loop(part, self.query_blocks, self.parts):
-                self._emit_block(QueryBlock(self, pointers, sample, head, number), *results)
+                for block in self.block(pointers, sample, head, number):
+                    self._emit_block(block, *results)
 
     def _emit_block(self, block: QueryBlock, of_keys: Pointer, of_values: Pointer) -> None:
-        code, layout, lanes, width = block.code, self.layout, self.lanes, self.width
+        code, layout, width, scale = block.code, self.layout, block.width, self.scoring.scale
         cotangent, per_query, result, _, _, scratch = block.pointers[-6:]
         arrays = carve(scratch, self._arrays)
         queries, query_rows, cotangents, cotangent_rows, of_queries = arrays[:5]
-        shares, of_scores, keys, values, statistics = arrays[5:]
-        self._read(block, block.pointers[0], layout.query_strides, layout.size, queries, query_rows)
-        strides = layout.result_strides(layout.value_size)
-        self._read(block, cotangent, strides, layout.value_size, cotangents, cotangent_rows)
-        block.read(per_query, block.offsets(layout.result_strides(3)), 3, statistics)
+        shares, of_scores, of_scores_across, keys, keys_across, values, statistics = arrays[5:]
+        if self.words.values == 1:
+            of_scores_across, keys_across = of_scores, keys
+        offsets = block.offsets(layout.query_strides)
+        self._read(block, block.pointers[0], offsets, layout.size, (queries, query_rows), scale)
+        offsets = block.offsets(layout.result_strides(layout.value_size))
+        self._read(block, cotangent, offsets, layout.value_size, (cotangents, cotangent_rows), 1)
+        block.read(per_query, block.offsets(layout.result_strides(3)), 3, statistics, Words(1))
         fill(of_queries, layout.size * width, 0)
-        for first, count in block.key_blocks(keys, values):
-            for row, scores in block.scores(queries, keys, first, count, shares):
-                for step, line in enumerate(scores):
-                    for number, score in enumerate(line):
-                        (shares + (row + step) * width + number * lanes).store(score)
+        for first, count in block.key_blocks():
+            block.copy_keys(False, first, count, keys, keys_across)
+            block.score(queries, keys, first, count, shares)
+            block.copy_keys(True, first, count, along=values)
             for row in code.loop(0, padded(count), HEIGHT):
-                tile = zero_tile(code, HEIGHT, width // lanes)
-                multiply(
-                    tile,
-                    values + row * self.pitch,
-                    (self.pitch, 1),
-                    cotangents,
-                    width,
-                    layout.value_size,
-                )
-                for step, totals in enumerate(tile):
-                    for number, total in enumerate(totals):
-                        (of_scores + (row + step) * width + number * lanes).store(total.value)
-            for row in code.loop(0, padded(count)):
-                for column in range(0, width, lanes):
-                    top, inverse, expected = (
-                        (statistics + (n * width + column)).load(lanes) for n in range(3)
-                    )
-                    place = row * width + column
-                    part = exp((shares + place).load(lanes) - top) * inverse
-                    (shares + place).store(part)
-                    change = ((of_scores + place).load(lanes) - expected) * self.scoring.scale
-                    (of_scores + place).store(part * change)
-            block.add_mixed(of_queries, keys, layout.size, of_scores, count)
-            self._add(of_keys + first * layout.size, layout.size, of_scores, query_rows, count)
-            start = of_values + first * layout.value_size
-            self._add(start, layout.value_size, shares, cotangent_rows, count)
-        block.write(of_queries, lambda _: code.literal(1, FLOAT32), layout.size, result)
+                tile = block.products(values, row, cotangents, layout.value_size)
+                store_tile(tile, of_scores + row * width, width)
+            self._through_softmax(block, count, statistics, shares, of_scores, of_scores_across)
+            block.add_mixed(of_queries, keys_across, layout.size, of_scores_across, count)
+            for target, size, factors, rows in (
+                (of_keys, layout.size, of_scores, query_rows),
+                (of_values, layout.value_size, shares, cotangent_rows),
+            ):
+                self._add(target + first * size, size, factors, width, rows, count)
+        block.write(of_queries, lambda _: code.literal(scale, FLOAT32), layout.size, result)
 
     def _read(
         self,
         block: QueryBlock,
         source: Pointer,
-        strides: tuple[int, ...],
+        offsets: Pointer,
         size: int,
-        panel: Pointer,
-        rows: Pointer,
+        targets: tuple[Pointer, Pointer],
+        factor: float,
     ) -> None:
         """The block's rows both ways: as [size][width] and as [width][pitch]."""
-        offsets = block.offsets(strides)
-        block.read(source, offsets, size, panel)
-        for query in block.code.loop(0, self.width):
-            row = source + (offsets + query).load()
-            for column, lanes in block.code.strips(size, self.lanes):
-                loaded = widened((row + column).load(lanes), self.lanes)
-                (rows + query * self.pitch + column).store(loaded)
+        block.read(source, offsets, size, targets[0], self.words, factor)
+        block.copy(
+            lambda n: source + (offsets + n).load(), block.width, size, None, targets[1], factor
+        )
+
+    def _through_softmax(
+        self,
+        block: QueryBlock,
+        count: Vector,
+        statistics: Pointer,
+        scores: Pointer,
+        changes: Pointer,
+        across: Pointer,
+    ) -> None:
+        """In place: scores become shares, and the shares' gradients those of the scores."""
+        words, lanes, width = self.words, self.lanes, block.width
+        for line in block.code.loop(0, padded(count) // words.values):
+            for column in block.columns:
+                top, inverse, expected = (
+                    (statistics + (n * width + column)).load(lanes) for n in range(3)
+                )
+                found = []
+                for row in ((line * words.values + n) * width for n in range(words.values)):
+                    part = power((scores + row + column).load(lanes) - top) * inverse
+                    found.append(part * ((changes + row + column).load(lanes) - expected))
+                    words.store_along(scores + row, column, part)
+                    words.store_along(changes + row, column, found[-1])
+                if across is not changes:
+                    (across + line * width + column).store(words.across(found))
 
     def _add(
-        self, target: Pointer, size: int, factors: Pointer, rows: Pointer, keys: Vector
+        self, target: Pointer, size: int, factors: Pointer, width: int, rows: Pointer, keys: Vector
     ) -> None:
         """target [keys][size] += factors [keys][width] times rows [width][pitch]."""
         code, lanes = target.code, self.lanes
         for start, span in code.strips(size, lanes * self.most_vectors):
+            columns = range(0, span, lanes)
             for key in code.loop(0, keys, HEIGHT):
-                tile = zero_tile(code, HEIGHT, divide_up(span, lanes))
-                multiply(
-                    tile,
-                    factors + key * self.width,
-                    (self.width, 1),
-                    rows + start,
-                    self.pitch,
-                    self.width,
-                )
-                for step, totals in enumerate(tile):
-                    number: Index = key + step
-                    with code.when(keys > number):
-                        for column, total in zip(range(0, span, lanes), totals, strict=True):
-                            place, n = (
-                                target + number * size + start + column,
-                                min(lanes, span - column),
-                            )
-                            place.store(place.load(n) + total.value.first(n))
+                operands = factors + key * width, (width, 1), rows + start, self.pitch, width
+                for step, totals in enumerate(self.words.multiply(HEIGHT, len(columns), *operands)):
+                    with code.when(keys > key + step):
+                        line = target + (key + step) * size + start
+                        for column, total in zip(columns, totals, strict=True):
+                            part = total.value.first(min(lanes, span - column))
+                            (line + column).store((line + column).load(part.lanes) + part)

@@ -12,17 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shohin.backend.codegen.function import Function, Mutable, dot
-from shohin.backend.codegen.halves import from_float16
+from shohin.backend.codegen.function import dot
 from shohin.backend.codegen.instructions import transpose_square
 from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
+from shohin.backend.kernels.attention.tiles import HEIGHT, Tile, Words, load_padded, padded
 from shohin.backend.kernels.kernel import Kernel, divide_up, round_up
 from shohin.ir.attention import Scoring
 from shohin.ir.dtypes import FLOAT32, INT32
 from shohin.specs import DType
 
 KEYS = 64  # In a block. With as many queries, the scores take half of a first-level cache.
-HEIGHT = 4  # Of a register tile.
 _FARTHEST = 2**30  # Positions are compared as int32.
 
 
@@ -55,6 +54,7 @@ class AttentionBase(Kernel):
 
     scoring: Scoring
     layout: Layout
+    words: Words
 
     @property
     def _operand_types(self) -> list[DType]:
@@ -78,14 +78,32 @@ class AttentionBase(Kernel):
         return 4 if target.registers >= 32 else 3 if target.has_fused_multiply_add else 2
 
     @property
+    def _vectors(self) -> int:
+        return divide_up(self.layout.queries * self.layout.group, self.lanes)
+
+    @property
     def width(self) -> int:
-        """The queries in a block."""
-        vectors = divide_up(self.layout.queries * self.layout.group, self.lanes)
-        return self.lanes * divide_up(vectors, divide_up(vectors, self.most_vectors))
+        """The queries in a block. Those that are left over go a vector at a time."""
+        choices = self.most_vectors, max(self.most_vectors - 1, 2)
+        return self.lanes * min(choices, key=lambda count: self._vectors % count)
 
     @property
     def query_blocks(self) -> int:
-        return divide_up(self.layout.queries * self.layout.group, self.width)
+        return sum(divmod(self._vectors, self.width // self.lanes))
+
+    def block(
+        self, pointers: Sequence[Pointer], sample: Index, head: Index, number: Index
+    ) -> Iterator[QueryBlock]:
+        """Yields once for each width that the block may have, inside a branch for that."""
+        code = pointers[0].code
+        wide, narrow = divmod(self._vectors, self.width // self.lanes)
+        if wide != 0:
+            with code.when(narrow == 0 or code.index(number) < wide):
+                yield QueryBlock(self, pointers, sample, head, number * self.width, self.width)
+        if narrow != 0:
+            with code.when(wide == 0 or code.index(number) >= wide):
+                first = (number - wide) * self.lanes + wide * self.width
+                yield QueryBlock(self, pointers, sample, head, first, self.lanes)
 
     @property
     def pitch(self) -> int:
@@ -103,18 +121,6 @@ class AttentionBase(Kernel):
         return first, stop.at_most(code.index(keys))
 
 
-def load_floats(pointer: Pointer, lanes: int) -> Vector:
-    loaded = pointer.load(lanes)
-    return loaded if loaded.is_float else from_float16(loaded)
-
-
-def widened(vector: Vector, lanes: int) -> Vector:
-    """With zeros after it."""
-    if vector.lanes == lanes:
-        return vector
-    return vector.shuffle([min(lane, vector.lanes) for lane in range(lanes)], vector.like(0))
-
-
 class QueryBlock:
     """One block of queries while a task works on it."""
 
@@ -124,13 +130,14 @@ class QueryBlock:
         pointers: Sequence[Pointer],
         sample: Index,
         head: Index,
-        number: Index,
+        first: Index,
+        width: int,
     ) -> None:
         code, layout = pointers[0].code, kernel.layout
         self.code, self.kernel, self.pointers = code, kernel, pointers
         self.sample, self.head = sample, head
-        self.lanes, self.width = kernel.lanes, kernel.width
-        self.first = code.index(number) * self.width
+        self.lanes, self.width, self.first = kernel.lanes, width, code.index(first)
+        self.columns = range(0, width, self.lanes)
         self.count = (code.index(layout.queries * layout.group) - self.first).at_most(self.width)
         self._bounds = code.local(INT32, 2 * self.width)
         for query in code.loop(0, self.width):
@@ -140,6 +147,8 @@ class QueryBlock:
             (self._bounds + self.width + query).store(
                 (self.count > query).select(stop, 0).convert(INT32)
             )
+        if layout.mask_strides is not None:
+            self._mask_rows = self.offsets(layout.mask_strides)
         self._start = self._bounds.load().convert(INDEX)
         self._stop = (self._bounds + self.width + (self.count - 1)).load().convert(INDEX)
 
@@ -152,15 +161,27 @@ class QueryBlock:
             (table + query).store(self.code.index(dot(place, strides[:3])))
         return table
 
-    def read(self, source: Pointer, offsets: Pointer, size: int, panel: Pointer) -> None:
-        """The queries' rows, as [size][width]."""
-        code, lanes = self.code, self.lanes
+    def read(
+        self,
+        source: Pointer,
+        offsets: Pointer,
+        size: int,
+        panel: Pointer,
+        words: Words,
+        factor: float = 1,
+    ) -> None:
+        """The queries' rows, times a factor, as [size][width]."""
+        code, lanes, step = self.code, self.lanes, words.values
         for first in code.loop(0, self.width, lanes):
             for start, count in code.strips(size, lanes):
                 rows = [source + start + (offsets + first + n).load() for n in range(lanes)]
-                columns = transpose_square([widened(row.load(count), lanes) for row in rows])
-                for number, column in enumerate(columns[:count]):
-                    (panel + first + (start + number) * self.width).store(column)
+                columns = transpose_square([load_padded(row, count) for row in rows])
+                columns = columns if factor == 1 else [each * factor for each in columns]
+                target = panel + first + start // step * self.width
+                for line, number in enumerate(range(0, count, step)):
+                    (target + line * self.width).store(
+                        words.across(columns[number : number + step])
+                    )
 
     def write(
         self, panel: Pointer, factors: Callable[[Index], Vector], size: int, target: Pointer
@@ -178,71 +199,104 @@ class QueryBlock:
                     place = target + start + (offsets + first + number).load()
                     place.store(rows[number].first(count))
 
-    def key_blocks(self, keys: Pointer, values: Pointer) -> Iterator[tuple[Index, Vector]]:
-        """Copy each block that any query sees into scratch. Gives its first key and its count.
+    def key_blocks(self) -> Iterator[tuple[Index, Vector]]:
+        """The first key and the count of each block that any query sees."""
+        for first in self.code.loop(self._start, self._stop, KEYS):
+            yield first, (self._stop - first).at_most(KEYS)
 
-        A block is padded to whole tiles by repeating its last key, which no query sees again.
-        """
-        code, kernel, layout = self.code, self.kernel, self.kernel.layout
-        operands = (
-            (self.pointers[1], layout.key_strides, layout.size, keys),
-            (self.pointers[2], layout.value_strides, layout.value_size, values),
+    def copy_keys(
+        self,
+        of_values: bool,
+        first: Index,
+        count: Vector,
+        along: Pointer | None = None,
+        across: Pointer | None = None,
+    ) -> None:
+        """It is padded to whole tiles by repeating the last key, which no query sees again."""
+        layout = self.kernel.layout
+        strides = layout.value_strides if of_values else layout.key_strides
+        start = self.pointers[1 + of_values] + dot([self.sample, self.head, first], strides)
+
+        def row(number: Index) -> Pointer:
+            return start + (count - 1).at_most(number) * strides[2]
+
+        self.copy(
+            row, padded(count), layout.value_size if of_values else layout.size, along, across
         )
-        for first in code.loop(self._start, self._stop, KEYS):
-            count = (self._stop - first).at_most(KEYS)
-            for row in code.loop(0, padded(count)):
-                place = [self.sample, self.head, (count - 1).at_most(row) + first]
-                for source, strides, size, target in operands:
-                    start, line = source + dot(place, strides), target + row * kernel.pitch
-                    for column in range(0, size, self.lanes):
-                        loaded = load_floats(start + column, min(self.lanes, size - column))
-                        (line + column).store(loaded)
-            yield first, count
 
-    def scores(
-        self, queries: Pointer, keys: Pointer, first: Index, count: Vector, scratch: Pointer
-    ) -> Iterator[tuple[Index, list[list[Vector]]]]:
-        """For each tile of a block of keys: its first row, and its scores by key and vector.
+    def copy(
+        self,
+        row: Callable[[Index], Pointer],
+        count: Index,
+        size: int,
+        along: Pointer | None = None,
+        across: Pointer | None = None,
+        factor: float = 1,
+    ) -> None:
+        """Rows into scratch, a pitch apart, as words in either direction or in both."""
+        words, pitch = self.kernel.words, self.kernel.pitch
+        for line in self.code.loop(0, count // words.values):
+            numbers = [line * words.values + step for step in range(words.values)]
+            rows = list(map(row, numbers))
+            for column in range(0, size, self.lanes):
+                vectors = [load_padded(each + column, size - column) for each in rows]
+                vectors = vectors if factor == 1 else [each * factor for each in vectors]
+                if across is not None:
+                    (across + line * pitch + column).store(words.across(vectors))
+                if along is not None and along is not across:
+                    for number, vector in zip(numbers, vectors, strict=True):
+                        words.store_along(along + number * pitch, column, vector)
 
-        `scratch` is [KEYS][width]. A tile's part of it is free once the tile has been given.
-        """
+    def products(self, rows: Pointer, first: Index, panel: Pointer, size: int) -> Tile:
+        """A tile of keys or values, stored along, times the queries' panel."""
+        pitch, vectors = self.kernel.pitch, len(self.columns)
+        factors = rows + first * pitch
+        return self.kernel.words.multiply(
+            HEIGHT, vectors, factors, (pitch, 1), panel, self.width, size
+        )
+
+    def _read_mask(self, mask: Pointer, stride: int, count: Vector, target: Pointer) -> None:
+        """A mask that differs from query to query, as [keys][width]."""
+        code, lanes = self.code, self.lanes
+        whole = count & -lanes if stride == 1 else 0
+        if stride == 1:
+            for key in code.loop(0, whole, lanes):
+                self.read(mask + key, self._mask_rows, lanes, target + key * self.width, Words(1))
+        for query in code.loop(0, self.width):
+            start = mask + (self._mask_rows + query).load()
+            for key in code.loop(whole, count):
+                (target + query + key * self.width).store((start + key * stride).load())
+
+    def score(
+        self, queries: Pointer, keys: Pointer, first: Index, count: Vector, scores: Pointer
+    ) -> list[Vector]:
+        """Fill `scores` [keys][width] for a block of keys. Gives the queries' highest."""
         code, kernel, lanes, width = self.code, self.kernel, self.lanes, self.width
         strides = kernel.layout.mask_strides
-        varies = strides is not None and any(strides[1:3])
-        if strides is not None:
-            mask, offsets = self.pointers[4] + first * strides[3], self.offsets(strides)
+        varies = strides is not None and strides[1:3] != (0, 0)
         if strides is not None and varies:
-            for query in code.loop(0, width):
-                start = mask + (offsets + query).load()
-                for key in code.loop(0, count):
-                    (scratch + query + key * width).store((start + key * strides[3]).load())
+            self._read_mask(self.pointers[4] + first * strides[3], strides[3], count, scores)
+        tops = [code.mutable(code.literal(-np.inf, FLOAT32, lanes)) for _ in self.columns]
         for row in code.loop(0, padded(count), HEIGHT):
-            tile = zero_tile(code, HEIGHT, width // lanes)
-            multiply(
-                tile,
-                keys + row * kernel.pitch,
-                (kernel.pitch, 1),
-                queries,
-                width,
-                kernel.layout.size,
-            )
-            found = []
-            for step, totals in enumerate(tile):
-                key, scores = code.index(first + row + step).convert(INT32), []
-                for column, total in zip(range(0, width, lanes), totals, strict=True):
-                    score = total.value * kernel.scoring.scale
-                    if varies:
-                        score += (scratch + (row + step) * width + column).load(lanes)
-                    elif strides is not None:
-                        score += (
-                            mask + offsets.load() + (count - 1).at_most(row + step) * strides[3]
-                        ).load()
+            for step, totals in enumerate(self.products(keys, row, queries, kernel.layout.size)):
+                key, line = (
+                    code.index(first + row + step).convert(INT32),
+                    scores + (row + step) * width,
+                )
+                if strides is not None and not varies:
+                    place = ((count - 1).at_most(row + step) + first) * strides[3]
+                    added = (self.pointers[4] + self._mask_rows.load() + place).load()
+                for column, total, top in zip(self.columns, totals, tops, strict=True):
+                    score = total.value
+                    if strides is not None:
+                        score += (line + column).load(lanes) if varies else added
                     seen = (self._bounds + width + column).load(lanes) > key
                     if kernel.scoring.window:
                         seen &= (self._bounds + column).load(lanes) <= key
-                    scores.append(seen.select(score, -np.inf))
-                found.append(scores)
-            yield row, found
+                    score = seen.select(score, -np.inf)
+                    (line + column).store(score)
+                    top.value = top.value.at_least(score)
+        return [top.value for top in tops]
 
     def add_mixed(
         self,
@@ -253,63 +307,16 @@ class QueryBlock:
         count: Vector,
         shrink: Pointer | None = None,
     ) -> None:
-        """totals [size][width] = totals * shrink + the keys' rows times shares [keys][width]."""
-        code, lanes, width = self.code, self.lanes, self.width
-        for start, height in code.strips(size, HEIGHT):
-            tile = zero_tile(code, height, width // lanes)
-            multiply(tile, rows + start, (1, self.kernel.pitch), shares, width, padded(count))
+        """totals [size][width] = totals * shrink + the keys' rows times shares, both across."""
+        lanes, width, strides = self.lanes, self.width, (1, self.kernel.pitch)
+        for start, height in self.code.strips(size, HEIGHT):
+            operands = rows + start, strides, shares, width, padded(count)
+            tile = self.kernel.words.multiply(height, len(self.columns), *operands)
             for step, line in enumerate(tile):
-                for column, total in zip(range(0, width, lanes), line, strict=True):
+                for column, total in zip(self.columns, line, strict=True):
                     place = totals + (start + step) * width + column
                     old = place.load(lanes)
-                    factor = old.like(1) if shrink is None else (shrink + column).load(lanes)
-                    place.store(old.multiply_add(factor, total.value))
-
-
-def padded(count: Vector) -> Vector:
-    return (count + (HEIGHT - 1)) & -HEIGHT
-
-
-def fill(start: Pointer, count: Index, number: float) -> None:
-    """`count` is a multiple of the lanes."""
-    lanes = start.code.target.lanes(FLOAT32)
-    for position in start.code.loop(0, count, lanes):
-        (start + position).store(start.code.literal(number, FLOAT32, lanes))
-
-
-def zero_tile(code: Function, rows: int, vectors: int) -> list[list[Mutable]]:
-    zero = code.literal(0, FLOAT32, code.target.lanes(FLOAT32))
-    return [[code.mutable(zero) for _ in range(vectors)] for _ in range(rows)]
-
-
-def multiply(
-    tile: list[list[Mutable]],
-    factors: Pointer,
-    strides: tuple[int, int],
-    panel: Pointer,
-    pitch: int,
-    depth: Index,
-) -> None:
-    """tile += factors [rows, depth] times a panel [depth][pitch]. A run-time depth is `padded`."""
-    code, lanes = factors.code, tile[0][0].value.lanes
-    unroll = HEIGHT if code.target.has_fused_multiply_add else 1
-    turns = (
-        ((start, unroll) for start in code.loop(0, depth, unroll))
-        if isinstance(depth, Vector)
-        else code.strips(depth, unroll)
-    )
-    for start, count in turns:
-        lines, numbers = panel + start * pitch, factors + start * strides[1]
-        for step in range(count):
-            vectors = [
-                (lines + (step * pitch + n * lanes)).load(lanes) for n in range(len(tile[0]))
-            ]
-            for row, totals in enumerate(tile):
-                factor = (numbers + (row * strides[0] + step * strides[1])).load(lanes, 0)
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.value = factor.multiply_add(vector, total.value)
-
-
-def carve(scratch: Pointer, sizes: Sequence[int]) -> list[Pointer]:
-    """Arrays of floats, one after another."""
-    return [scratch.retyped(FLOAT32) + sum(sizes[:number]) for number in range(len(sizes))]
+                    if shrink is None:
+                        place.store(old + total.value)
+                    else:
+                        place.store(old.multiply_add((shrink + column).load(lanes), total.value))

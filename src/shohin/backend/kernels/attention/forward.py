@@ -9,6 +9,7 @@ turns, since under causal order later ones are longer.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,17 +17,14 @@ import numpy as np
 
 from shohin.backend.codegen.function import Function, dot, unravel
 from shohin.backend.codegen.instructions import fold_lanes
-from shohin.backend.codegen.mathematics.exponential import exp
 from shohin.backend.codegen.vector import Index, Pointer, Vector, assemble
-from shohin.backend.kernels.attention.blocks import (
-    KEYS,
-    AttentionBase,
-    QueryBlock,
+from shohin.backend.kernels.attention.blocks import KEYS, AttentionBase, QueryBlock
+from shohin.backend.kernels.attention.tiles import (
     carve,
     fill,
-    load_floats,
+    load_padded,
     padded,
-    widened,
+    power,
     zero_tile,
 )
 from shohin.backend.kernels.kernel import divide_up
@@ -87,7 +85,7 @@ class AttentionKernel(AttentionBase):
         operations = self.operations
         if self._is_few and self.scoring.causal:
             operations *= 2 * min(self.layout.keys, _TYPICAL_KEYS)
-        return self.machine.task_count(operations / self.lanes / 2, int(np.prod(self._items)))
+        return self.machine.task_count(operations / self.lanes / 2, math.prod(self._items))
 
     @property
     def _arrays(self) -> list[int]:
@@ -101,45 +99,50 @@ class AttentionKernel(AttentionBase):
         return 4 * sum(self._arrays)
 
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
-        emit = self._emit_position if self._is_few else self._emit_block
-        for item in code.loop(task, int(np.prod(self._items)), self.tasks):
-            emit(code, pointers, unravel(item, self._items))
+        for item in code.loop(task, math.prod(self._items), self.tasks):
+            place = unravel(item, self._items)
+            if self._is_few:
+                self._emit_position(code, pointers, place)
+            else:
+                for block in self.block(pointers, *place):
+                    self._emit_block(block)
 
-    def _emit_block(self, code: Function, pointers: list[Pointer], item: list[Index]) -> None:
-        layout, lanes, width = self.layout, self.lanes, self.width
-        result, statistics, scratch = pointers[-3:]
+    def _share(self, total: Vector) -> Vector:
+        return 1 / total if self.scoring.blind_is_nan else _inverse(total)
+
+    def _emit_block(self, block: QueryBlock) -> None:
+        code, layout, lanes, width = block.code, self.layout, self.lanes, block.width
+        (result, statistics, scratch), words = block.pointers[-3:], self.words
         queries, mixed, scores, keys, values, tops = carve(scratch, self._arrays)
         totals, shrinks = tops + width, tops + 2 * width
-        block = QueryBlock(self, pointers, *item)
-        block.read(pointers[0], block.offsets(layout.query_strides), layout.size, queries)
+        offsets = block.offsets(layout.query_strides)
+        block.read(block.pointers[0], offsets, layout.size, queries, words, self.scoring.scale)
         fill(mixed, layout.value_size * width, 0)
         fill(tops, width, -np.inf)
         fill(totals, width, 0)
-        columns = range(0, width, lanes)
-        for first, count in block.key_blocks(keys, values):
-            highest = [code.mutable((tops + column).load(lanes)) for column in columns]
-            for row, tile in block.scores(queries, keys, first, count, scores):
-                for step, line in enumerate(tile):
-                    for column, top, score in zip(columns, highest, line, strict=True):
-                        (scores + (row + step) * width + column).store(score)
-                        top.value = top.value.at_least(score)
-            shifts = [_finite(top.value) for top in highest]
-            sums = []
-            for column, top, shift in zip(columns, highest, shifts, strict=True):
-                shrink = exp((tops + column).load(lanes) - shift)
-                (tops + column).store(top.value)
+        for first, count in block.key_blocks():
+            block.copy_keys(False, first, count, along=keys)
+            shifts, sums = [], []
+            highest = block.score(queries, keys, first, count, scores)
+            for column, top in zip(block.columns, highest, strict=True):
+                old = (tops + column).load(lanes)
+                (tops + column).store(old.at_least(top))
+                shifts.append(_finite(old.at_least(top)))
+                shrink = power(old - shifts[-1])
                 (shrinks + column).store(shrink)
                 sums.append(code.mutable((totals + column).load(lanes) * shrink))
-            for row in code.loop(0, padded(count)):
-                for column, total, shift in zip(columns, sums, shifts, strict=True):
-                    power = exp((scores + row * width + column).load(lanes) - shift)
-                    (scores + row * width + column).store(power)
-                    total.value += power
-            for column, total in zip(columns, sums, strict=True):
+            for line in code.loop(0, padded(count) // words.values):
+                rows = [scores + (line * words.values + n) * width for n in range(words.values)]
+                for column, total, shift in zip(block.columns, sums, shifts, strict=True):
+                    powers = [power((row + column).load(lanes) - shift) for row in rows]
+                    (scores + line * width + column).store(words.across(powers))
+                    total.value = sum(powers, total.value)
+            for column, total in zip(block.columns, sums, strict=True):
                 (totals + column).store(total.value)
+            block.copy_keys(True, first, count, across=values)
             block.add_mixed(mixed, values, layout.value_size, scores, count, shrinks)
         block.write(
-            mixed, lambda at: _inverse((totals + at).load(lanes)), layout.value_size, result
+            mixed, lambda at: self._share((totals + at).load(lanes)), layout.value_size, result
         )
         offsets = block.offsets(layout.result_strides(2))
         for query in code.loop(0, block.count):
@@ -171,20 +174,20 @@ class AttentionKernel(AttentionBase):
             for row, top, total, old in zip(scores, tops, totals, before, strict=True):
                 top.value = fold_lanes(top.value, Vector.at_least).broadcast(lanes)
                 shift = _finite(top.value)
-                shrinks.append(exp(old - shift))
+                shrinks.append(power(old - shift))
                 total.value *= shrinks[-1]
                 for key in code.loop(0, seen, lanes):
-                    power = exp((row + key).load(lanes) - shift)
-                    (row + key).store(power)
-                    total.value += power
+                    share = power((row + key).load(lanes) - shift)
+                    (row + key).store(share)
+                    total.value += share
             rows = values + first * layout.value_strides[2]
             self._lone_mix(rows, seen, scores, shrinks, mixed)
         for head, row, top, total in zip(heads, mixed, tops, totals, strict=True):
-            inverse = _inverse(fold_lanes(total.value, Vector.__add__))
+            whole = fold_lanes(total.value, Vector.__add__)
             target = result + dot(head, layout.result_strides(layout.value_size))
             for column, size in code.strips(layout.value_size, lanes):
-                (target + column).store((row + column).load(size) * inverse)
-            pair = assemble([_finite(top.value.lane(0)), inverse])
+                (target + column).store((row + column).load(size) * self._share(whole))
+            pair = assemble([_finite(top.value.lane(0)), _inverse(whole)])
             (statistics + dot(head, layout.result_strides(2))).store(pair)
 
     def _lone_scores(
@@ -208,9 +211,9 @@ class AttentionKernel(AttentionBase):
             row = keys + chosen[0] * layout.key_strides[2]
             found: list[Vector] = []
             for column in range(0, layout.size, lanes):
-                size = min(lanes, layout.size - column)
-                key = widened(load_floats(row + column, size), lanes)
-                parts = [widened((query + column).load(size), lanes) for query in queries]
+                key, *parts = (
+                    load_padded(x + column, layout.size - column) for x in (row, *queries)
+                )
                 found = [
                     key.multiply_add(a, found[n]) if found else key * a for n, a in enumerate(parts)
                 ]
@@ -244,7 +247,7 @@ class AttentionKernel(AttentionBase):
                 row = values + key * layout.value_strides[2]
                 factors = [(each + key).load() for each in shares]
                 for number, (column, n) in enumerate(columns):
-                    value = load_floats(row + column, n)
+                    value = load_padded(row + column, n).first(n)
                     for totals, factor in zip(tile, factors, strict=True):
                         totals[number].value = value.multiply_add(factor, totals[number].value)
             for row, totals in zip(mixed, tile, strict=True):
