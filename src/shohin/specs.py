@@ -35,9 +35,21 @@ class TensorSpec:
     dtype: DType
     quantization: Quantization | None = None
     aliases: tuple[str, ...] = ()
+    containers: tuple[str, ...] = ()  # "optional", "sequence" or "map", from the outermost in.
+    keys: tuple[int | str, ...] = ()  # A map's.
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype.name} {format_shape(self.shape)}"
+        kinds = (*self.containers, "string" if self.dtype.hasobject else self.dtype.name)
+        return f"{self.name}: {' of '.join(kinds)} {format_shape(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A model's inputs and outputs, where they are not all arrays of numbers."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    strings: tuple[str, ...]  # All that the model holds. Programs see only their positions.
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,7 @@ class TrainingSettings:
     save_paths: tuple[str, ...] = ()  # Where the file wants its trained weights.
 
     untrained: bool = False  # Whether the weights come from initialisers, for want of saved ones.
+    misspelling: str = ""  # Why their absence looks like a mistake, if it does. `load` refuses it.
     restarts: bool = False  # Whether the file's own run starts from initialisers even so.
     warnings: tuple[str, ...] = ()  # Settings that the file's own runtime skips too.
     refusals: tuple[str, ...] = ()  # Settings that cannot be honoured, and so block training.

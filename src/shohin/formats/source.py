@@ -13,7 +13,7 @@ from typing import BinaryIO
 from shohin.errors import InputError, ModelError, UnsupportedError
 from shohin.ir.core import TensorType, Value, origin
 from shohin.runtime.limits import out_of_memory
-from shohin.specs import Array, TensorSpec, TrainingSettings
+from shohin.specs import Array, Boundary, TensorSpec, TrainingSettings
 
 
 class LazyArrays(Mapping[str, Array]):
@@ -66,6 +66,7 @@ class Source(ABC):
     statistics: Mapping[str, Array] = {}  # Batch normalisation's means and variances.
     state: Mapping[str, Array] = {}  # Tensors that persist between calls, as they start.
     defaults: Mapping[str, Array] = {}  # Optional inputs, with the values they have if not given.
+    boundary: Boundary | None = None  # If so, `inputs` and `outputs` only carry what it lists.
     metadata: Mapping[str, str] = {}
     training: TrainingSettings | None = None
     companions: Sequence[Path] = ()  # The other files that were read.
