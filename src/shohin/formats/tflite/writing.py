@@ -120,7 +120,7 @@ def _code_number(codes: list[Any], kind: str, version: int) -> int:
     """Where the file lists this version of a builtin operator, which is added if need be."""
     code = getattr(schema.BuiltinOperator.BuiltinOperator, kind)
     for number, each in enumerate(codes):
-        if (each.builtinCode, each.version) == (code, version):
+        if (max(each.builtinCode, each.deprecatedBuiltinCode), each.version) == (code, version):
             return number
     old_code = min(code, 127)
     codes.append(_new("OperatorCode", deprecatedBuiltinCode=old_code, builtinCode=code))
