@@ -6,13 +6,14 @@
 import numpy as np
 import pytest
 
-from shohin.ir.core import Primitive
+from shohin.ir.core import Measured, Primitive, Settle
 from shohin.ir.graphs import Graph
 from tests.random_graphs.builder import random_case
 from tests.random_graphs.judge import complaint, expectations
 from tests.random_graphs.running import problem, settings
 
 SEEDS = range(200)
+TESTED_APART = {"shohin.ir.attention", "shohin.ir.blocks", "shohin.ir.quantized"}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -40,7 +41,8 @@ def primitives(kind):
 
 def test_the_seeds_reach_every_primitive():
     reached = {kind for seed in SEEDS for kind in operations(random_case(seed).graph)}
-    assert set(primitives(Primitive)) - reached == set()
+    missed = set(primitives(Primitive)) - reached - {Measured, Settle}
+    assert {each for each in missed if each.__module__ not in TESTED_APART} == set()
 
 
 def test_the_tolerances_catch_a_small_error_in_most_results():

@@ -14,9 +14,10 @@ import numpy as np
 from shohin.ir.core import Node, Primitive, TensorType, Value, apply, full
 from shohin.ir.dtypes import INT16, INT32
 from shohin.ir.elementwise import cast, widen
+from shohin.ir.extents import bounds, most, same
 from shohin.ir.movement import expand_axis, move_axis, pad_constant, reshape, with_rank
 from shohin.ir.shapes import ShapeError, broadcast_shape, require
-from shohin.ir.window import Window
+from shohin.ir.window import Slide, Window
 from shohin.specs import Array, DType
 
 
@@ -177,15 +178,21 @@ def matmul(a: Value, b: Value) -> Value:
         return reshape(product, (*product.shape[:-2], product.shape[-1]))
     rank = max(a.rank, b.rank)
     a, b = with_rank(a, rank), with_rank(b, rank)
-    if rank > 2 and a.size and all(extent == 1 for extent in b.shape[:-2]):
+    if rank > 2 and a.size and all(same(extent, 1) for extent in b.shape[:-2]):
         product = matmul(reshape(a, (-1, a.shape[-1])), reshape(b, b.shape[-2:]))
         return reshape(product, (*a.shape[:-1], b.shape[-1]))
     return _contract(Matmul(), a, b)
 
 
+def _room_after(axis: Slide) -> int:
+    """A constant where one will do, as that keeps free extents simple."""
+    longest = bounds(axis.after)[1]
+    return most(longest if longest <= axis.span else axis.after, 0)
+
+
 def padded_for_real(x: Value, window: Window, fill: float = 0) -> tuple[Value, Window]:
     """x with the window's padding in memory, and the window that then needs none."""
-    pads = [(axis.before, max(axis.after, 0)) for axis in window.axes]
+    pads = [(axis.before, _room_after(axis)) for axis in window.axes]
     x = pad_constant(x, [(0, 0), *pads, (0, 0)], fill)
     pairs = zip(window.axes, x.shape[1:-1], strict=True)
     return x, Window(tuple(replace(axis, inputs=extent, before=0) for axis, extent in pairs))

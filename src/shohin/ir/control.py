@@ -13,7 +13,9 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.ir.core import (
+    Constant,
     Input,
+    Measured,
     Node,
     Primitive,
     TensorType,
@@ -25,6 +27,7 @@ from shohin.ir.core import (
 )
 from shohin.ir.dtypes import BOOL, is_float
 from shohin.ir.elementwise import iota, where, widen
+from shohin.ir.extents import is_free, same
 from shohin.ir.gradient import pull_back
 from shohin.ir.graphs import Graph, ancestors, inline, interpret, replay
 from shohin.ir.movement import flip, reshape
@@ -48,7 +51,7 @@ def trace(bodies: Sequence[Body], types: Sequence[TensorType]) -> tuple[list[Gra
     start = next_serial()
 
     def is_outer(value: Value) -> bool:
-        return value.node.serial < start and value.array is None
+        return value.node.serial < start and not isinstance(value.operation, Constant | Measured)
 
     traced = []
     captured: dict[Value, None] = {}
@@ -263,13 +266,14 @@ def scan(
             *carried,
             *(full((0, *each.shape), 0, each.dtype) for each in region.outputs[count:]),
         ]
-    if length == 1:
+    if same(length, 1):
         only = [reshape(each, each.shape[1:]) for each in sequences]
         results = inline(region, [*carried, *only, *captured])
         return [*results[:count], *(reshape(each, (1, *each.shape)) for each in results[count:])]
     operation = Scan(region, count, len(sequences), length)
     inputs = [*carried, *sequences, *captured]
-    if length * len(region.nodes) > _MOST_FOLDED and all(v.array is not None for v in inputs):
+    is_long = not is_free(length) and length * len(region.nodes) > _MOST_FOLDED
+    if is_long and all(value.array is not None for value in inputs):
         inputs[:1] = map(unfolded, inputs[:1])
     return list(apply_many(operation, *inputs))
 

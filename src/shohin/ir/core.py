@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from shohin.errors import UnsupportedError
-from shohin.ir.shapes import MAXIMUM_ELEMENTS, ShapeError, require
+from shohin.ir import extents
+from shohin.ir.extents import is_free, same
+from shohin.ir.shapes import MAXIMUM_ELEMENTS, ShapeError
 from shohin.runtime import limits
 from shohin.specs import Array, DType, Shape
 
@@ -146,6 +148,23 @@ class Constant(Leaf):
         return self.array
 
 
+@dataclass(frozen=True, eq=False)
+class Measured(Leaf):
+    """A small tensor of extents, such as a shape, of which some are free."""
+
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Settle(Primitive):
+    """Gives an int64 scalar's value to a symbol. Every node that uses the symbol is made later."""
+
+    symbol: int  # Its number.
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+
 _serials = itertools.count()
 current_origin: ContextVar[str] = ContextVar("origin", default="")
 
@@ -162,6 +181,17 @@ def origin(description: str) -> Iterator[None]:
         yield
     finally:
         current_origin.reset(token)
+
+
+def _require_possible(shape: Sequence[int]) -> None:
+    """A free extent is never zero: where it would be, a program for zero is compiled."""
+    size = math.prod(shape)
+    if not all(extent > 0 or extent == 0 for extent in shape):
+        raise ShapeError(f"a tensor of shape {list(shape)} cannot exist")
+    if is_free(size) and size >= extents.LARGEST:
+        raise extents.Defeated(size)
+    if not is_free(size) and size > MAXIMUM_ELEMENTS:
+        raise ShapeError(f"a tensor of shape {list(shape)} cannot exist")
 
 
 class Node:
@@ -181,8 +211,7 @@ class Node:
         inferred = operation.infer(*(value.type for value in inputs))
         types = (inferred,) if isinstance(inferred, TensorType) else inferred
         for each in types:
-            if min(each.shape, default=0) < 0 or each.size > MAXIMUM_ELEMENTS:
-                raise ShapeError(f"a tensor of shape {list(each.shape)} cannot exist")
+            _require_possible(each.shape)
         self.outputs = tuple(Value(self, each) for each in types)
 
     @property
@@ -289,17 +318,28 @@ class Value:
 
 
 def constant(contents: ArrayLike, dtype: DTypeLike | None = None) -> Value:
-    """A constant. The array is not copied, so it may be a view of a mapped file."""
+    """A constant. The array is not copied, so it may be a view of a mapped file.
+
+    The contents may hold free extents, and the result then has no `array`.
+    """
+    if extents.current_judge.get() is not None and not hasattr(contents, "dtype"):
+        objects = np.array(contents, object)
+        contents = objects if is_free(*objects.flat) else contents
+    if isinstance(contents, np.ndarray) and contents.dtype == object and is_free(*contents.flat):
+        type = TensorType(contents.shape, np.dtype(dtype or np.int64))
+        return Node(Measured(type, tuple(map(extents.as_extent, contents.flat))), ()).output
     array = np.asarray(contents, dtype=dtype)
     return Node(Constant(TensorType(array.shape, array.dtype), array), ()).output
 
 
 def full(shape: Sequence[int], fill: ArrayLike, dtype: DTypeLike) -> Value:
     """A constant of one repeated element, which takes no room."""
-    require(
-        min(shape, default=0) >= 0 and math.prod(shape) <= MAXIMUM_ELEMENTS,
-        f"a tensor of shape {list(shape)} cannot exist",
-    )
+    _require_possible(shape)
+    if is_free(fill, *shape):
+        from shohin.ir.movement import broadcast
+
+        one = constant(fill, dtype) if is_free(fill) else full((), fill, dtype)
+        return broadcast(one, shape)
     return constant(np.broadcast_to(np.asarray(fill).astype(dtype), tuple(shape)))
 
 
@@ -331,11 +371,22 @@ def evaluate_node(node: Node, inputs: Sequence[Array]) -> list[Array]:
     return arrays
 
 
+def _has_extents(operation: Primitive) -> bool:
+    return extents.current_judge.get() is not None and extents.holds_extents(operation)
+
+
 def apply_many(operation: Primitive, *inputs: Value) -> tuple[Value, ...]:
     node = Node(operation, inputs)
-    if all(value.size == 0 for value in node.outputs):
+    if all(same(value.size, 0) for value in node.outputs):
+        if any(is_free(*value.shape) for value in node.outputs):
+            return tuple(Node(Measured(value.type, ()), ()).output for value in node.outputs)
         return tuple(constant(np.empty(value.shape, value.dtype)) for value in node.outputs)
     arrays = [array for value in inputs if (array := value.array) is not None]
+    measured = sum(isinstance(value.operation, Measured) for value in inputs)
+    if len(arrays) + measured == len(inputs) and (measured or _has_extents(operation)):
+        from shohin.ir.measuring import folded
+
+        return node.outputs if not inputs or (leaf := folded(node)) is None else (leaf,)
     if inputs and len(arrays) == len(inputs):
         # A few bytes of a file can describe a constant of any size.
         largest = max(value.type.bytes for value in (*inputs, *node.outputs))

@@ -21,6 +21,7 @@ from shohin.ir.core import (
     current_origin,
     evaluate_node,
 )
+from shohin.ir.extents import same
 from shohin.specs import Array
 
 
@@ -83,7 +84,7 @@ def copy_node(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     if isinstance(node.operation, Leaf):
         return node.outputs
     alike = all(
-        new.shape == old.shape and new.dtype == old.dtype
+        same(new.shape, old.shape) and new.dtype == old.dtype
         for new, old in zip(inputs, node.inputs, strict=True)
     )
     if alike and any(value.array is None for value in inputs):

@@ -26,10 +26,11 @@ from shohin.ir.core import (
     zeros_like,
 )
 from shohin.ir.dtypes import BOOL, FLOAT32, INT64, is_integer
-from shohin.ir.elementwise import FUNCTIONS, cast, elementwise, where, widen
+from shohin.ir.elementwise import FUNCTIONS, cast, elementwise, iota, where, widen
+from shohin.ir.extents import is_free
 from shohin.ir.movement import along_axis, broadcast, reshape, slice_axis
 from shohin.ir.shapes import normal_axis, replaced, require
-from shohin.specs import Array, Shape
+from shohin.specs import Array, DType, Shape
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class CheckIndex(Pointwise):
 
     @property
     def complaint(self) -> str:
+        if is_free(self.extent):
+            return "an index is out of range for an axis whose length depends on the inputs"
         return f"an index is out of range: expected {-self.extent} to {self.extent - 1}"
 
     def infer(self, indices: TensorType) -> TensorType:
@@ -121,7 +124,7 @@ class Scatter(Primitive):
         if self.function == "replace":
             if position == 0:
                 return combine(cotangent, widen(zeros_like(updates)), "replace")
-            turns = constant(np.arange(indices.size, dtype=np.int64))
+            turns = arange(indices.size)
             last = _scatter(full([x.shape[self.axis]], 0, INT64), indices, turns, 0, "replace")
             won = elementwise("equal", apply(Gather(0), last, indices), turns)
             return where(along_axis(won, self.axis, x.rank), pick(cotangent), 0)
@@ -183,6 +186,11 @@ class Suppress(Primitive):
         return kept
 
 
+def arange(count: int, dtype: DType = INT64) -> Value:
+    """0, 1, 2 and so on: a constant, unless the count is free."""
+    return cast(iota([count]), dtype) if is_free(count) else constant(np.arange(count), dtype)
+
+
 def _scatter(x: Value, indices: Value, updates: Value, axis: int, function: str) -> Value:
     if updates.size == 0:
         return x
@@ -231,7 +239,7 @@ def _flat_positions(shape: Shape, coordinates: Sequence[Value], result: Shape) -
 
 
 def _counting(shape: Shape, axis: int) -> Value:
-    return along_axis(constant(np.arange(shape[axis], dtype=np.int64)), axis, len(shape))
+    return along_axis(arange(shape[axis]), axis, len(shape))
 
 
 def _element_positions(x: Value, indices: Value, axis: int) -> Value:

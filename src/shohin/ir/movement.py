@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shohin.ir.core import AlongAxis, Node, Primitive, TensorType, Value, apply, full
+from shohin.ir.extents import as_extent, is_free, same
 from shohin.ir.shapes import broadcast_shape, normal_axis, replaced, require
 from shohin.specs import Array, Shape
 
@@ -89,7 +91,7 @@ def _require_inside(starts: Shape, steps: Shape, counts: Shape, whole: Shape) ->
     require(len(starts) == len(steps) == len(counts) == len(whole), "a slice has the wrong rank")
     for start, step, count, extent in zip(starts, steps, counts, whole, strict=True):
         require(
-            count == 0
+            same(count, 0)
             or (step and 0 <= start < extent and 0 <= start + step * (count - 1) < extent),
             f"{count} elements from {start} in steps of {step} leave an axis of {extent}",
         )
@@ -113,7 +115,7 @@ class _Lattice(Primitive):
         return replace(self, starts=starts, steps=steps, shape=shape)
 
     def result_axis(self, node: Node, position: int, axis: int) -> int | None:
-        whole = self.shape[axis] == node.inputs[0].shape[axis] and self.steps[axis] == 1
+        whole = same(self.shape[axis], node.inputs[0].shape[axis]) and self.steps[axis] == 1
         return axis if whole else None
 
 
@@ -197,16 +199,17 @@ def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     """One extent may be -1."""
-    target = tuple(int(extent) for extent in shape)
-    if target.count(-1) == 1:
-        rest = -math.prod(target)
+    target = tuple(map(as_extent, shape))
+    open_axes = [axis for axis, extent in enumerate(target) if extent < 0 and extent == -1]
+    if len(open_axes) == 1:
+        rest = math.prod(replaced(target, open_axes[0]))
         require(
             rest > 0 and x.size % rest == 0, f"cannot reshape {list(x.shape)} to {list(target)}"
         )
-        target = replaced(target, target.index(-1), x.size // rest)
+        target = replaced(target, open_axes[0], x.size // rest)
     if isinstance(x.operation, Reshape):
         x = x.node.inputs[0]
-    return x if target == x.shape else apply(Reshape(target), x)
+    return x if same(target, x.shape) else apply(Reshape(target), x)
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
@@ -240,21 +243,41 @@ def along_axis(vector: Value, axis: int, rank: int) -> Value:
 
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
-    target = tuple(int(extent) for extent in shape)
+    target = tuple(map(as_extent, shape))
     x = with_rank(x, len(target))
-    return x if x.shape == target else apply(Broadcast(target), x)
+    return x if same(x.shape, target) else apply(Broadcast(target), x)
+
+
+def slice_lattice(part: builtins.slice, extent: int) -> tuple[int, int, int]:
+    """The start, step and count of `range(extent)[part]`, of which any but the step may be free."""
+    if not is_free(extent, part.start, part.stop):
+        chosen = range(extent)[part]
+        return chosen.start, chosen.step if len(chosen) > 1 else 1, len(chosen)
+    step = 1 if part.step is None else int(part.step)
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamped(index: int | None, default: int) -> int:
+        if index is None:
+            return default
+        index = as_extent(index)
+        if index >= 0:
+            return index if index <= high else high
+        return index + extent if index + extent >= low else low
+
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = clamped(part.start, first), clamped(part.stop, last)
+    count = -((start - stop) // step)
+    return start, 1 if same(count, 1) else step, count if count > 0 else 0
 
 
 def slice(x: Value, slices: Sequence[builtins.slice]) -> Value:
     """x[slices], by Python's rules. Missing trailing axes are taken whole."""
     require(len(slices) <= x.rank, f"{len(slices)} slices of a tensor of rank {x.rank}")
     require(all(each.step != 0 for each in slices), "a slice's step is zero")
-    ranges = [range(extent) for extent in x.shape]
-    ranges[: len(slices)] = [whole[part] for whole, part in zip(ranges, slices, strict=False)]
-    starts = tuple(each.start for each in ranges)
-    steps = tuple(each.step if len(each) > 1 else 1 for each in ranges)
-    shape = tuple(len(each) for each in ranges)
-    if shape == x.shape and all(step == 1 for step in steps):
+    parts = [*slices, *[builtins.slice(None)] * (x.rank - len(slices))]
+    lattices = list(map(slice_lattice, parts, x.shape))
+    starts, steps, shape = (tuple(each[part] for each in lattices) for part in range(3))
+    if same(shape, x.shape) and all(step == 1 for step in steps):
         return x
     return apply(Slice(starts, steps, shape), x)
 
@@ -271,25 +294,28 @@ def flip(x: Value, axis: int) -> Value:
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     extent = x.shape[normal_axis(axis, x.rank)]
     require(
-        sum(sizes) == extent and min(sizes, default=0) >= 0,
+        sum(sizes) == extent and all(size >= 0 for size in sizes),
         f"cannot split an axis of {extent} into {list(sizes)}",
     )
-    stops = np.cumsum(sizes).tolist()
+    stops = itertools.accumulate(sizes)
     return [slice_axis(x, axis, stop - size, stop) for size, stop in zip(sizes, stops, strict=True)]
 
 
 def pad_constant(x: Value, pads: Sequence[tuple[int, int]], fill: float = 0) -> Value:
     """Pad each axis by (before, after). Negative amounts crop."""
     require(len(pads) == x.rank, f"{len(pads)} pairs of pads for a tensor of rank {x.rank}")
-    triples = [(int(low), int(high), n) for (low, high), n in zip(pads, x.shape, strict=True)]
+    pairs = zip(pads, x.shape, strict=True)
+    triples = [(as_extent(low), as_extent(high), extent) for (low, high), extent in pairs]
     shape = tuple(low + extent + high for low, high, extent in triples)
-    x = slice(
-        x, [builtins.slice(max(-low, 0), max(n + min(high, 0), 0)) for low, high, n in triples]
-    )
+    kept = [
+        builtins.slice(0 if low >= 0 else -low, None if high >= 0 else high)
+        for low, high, _ in triples
+    ]
+    x = slice(x, kept)
     if x.size == 0:
         return full(shape, fill, x.dtype)
-    starts = tuple(max(low, 0) for low, _, _ in triples)
-    return x if shape == x.shape else apply(Pad(starts, (1,) * x.rank, shape, fill), x)
+    starts = tuple(low if low >= 0 else 0 for low, _, _ in triples)
+    return x if same(shape, x.shape) else apply(Pad(starts, (1,) * x.rank, shape, fill), x)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

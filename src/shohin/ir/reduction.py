@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shohin.ir.core import Node, Primitive, TensorType, Value, apply, constant, full
-from shohin.ir.dtypes import BOOL, INT64, extremes, is_float
+from shohin.ir.core import Node, Primitive, TensorType, Value, apply, full
+from shohin.ir.dtypes import BOOL, INT32, INT64, extremes, is_float
 from shohin.ir.elementwise import FUNCTIONS, cast, elementwise, where, widen
+from shohin.ir.extents import same
+from shohin.ir.indexing import arange
 from shohin.ir.movement import along_axis, broadcast, flip, move_axis, reshape
 from shohin.ir.shapes import normal_axis, require
 from shohin.specs import Array, DType, Shape
@@ -143,7 +145,7 @@ def reduce(function: str, x: Value, axes: Axes = None, keep: bool = False) -> Va
     wide = widen(x)
     if x.size == 0:
         wide = full(_kept(x.shape, axes), identity(function, wide.dtype), wide.dtype)
-    elif long_axes := tuple(axis for axis in axes if x.shape[axis] > 1):
+    elif long_axes := tuple(axis for axis in axes if not same(x.shape[axis], 1)):
         wide = apply(Reduce(function, long_axes), wide)
     result = cast(wide, x.dtype)
     if keep:
@@ -171,7 +173,7 @@ def reduce_mean(x: Value, axes: Axes = None, keep: bool = False) -> Value:
 
 def sum_to(x: Value, shape: Shape) -> Value:
     """Undo broadcasting from `shape`, which has the same rank."""
-    axes = [axis for axis, extent in enumerate(shape) if extent == 1]
+    axes = [axis for axis, extent in enumerate(shape) if same(extent, 1)]
     return broadcast(reduce_sum(x, axes, keep=True), shape)
 
 
@@ -185,7 +187,7 @@ def arg_extreme(
     wins = elementwise("equal", x, reduce(function, x, axis, keep=True))
     if is_float(x.dtype):
         wins = wins | elementwise("not_equal", x, x)
-    positions = along_axis(constant(np.arange(extent, dtype=np.int32)), axis, x.rank)
+    positions = along_axis(arange(extent, INT32), axis, x.rank)
     if last:
         return cast(reduce_max(where(wins, positions, 0), axis, keep), INT64)
     return cast(reduce_min(where(wins, positions, extent - 1), axis, keep), INT64)

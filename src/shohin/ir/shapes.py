@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from shohin.errors import ModelError
+from shohin.ir.extents import same
 from shohin.specs import Shape
 
 MAXIMUM_ELEMENTS = 2**40  # Far above any real tensor, and far below where offsets overflow.
@@ -25,15 +26,21 @@ def normal_axis(axis: int, rank: int) -> int:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
+    if all(same(shape, shapes[0]) for shape in shapes):
         return shapes[0]
     result = []
     for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        long = set(extents) - {1}
-        if len(long) > 1:
-            listed = " and ".join(str(list(shape)) for shape in shapes)
-            raise ShapeError(f"shapes {listed} do not broadcast")
-        result.append(long.pop() if long else 1)
+        longest = 1
+        for extent in extents:
+            # In this order, a free extent is compared with 1 only where that decides.
+            if same(longest, 1) or same(extent, 1):
+                longest *= extent
+            elif longest != extent != 1:
+                if longest != 1:
+                    listed = " and ".join(str(list(shape)) for shape in shapes)
+                    raise ShapeError(f"shapes {listed} do not broadcast")
+                longest = extent
+        result.append(longest)
     return tuple(reversed(result))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from shohin.ir.extents import as_extent, surely
 from shohin.ir.shapes import require
 from shohin.specs import Shape
 
@@ -43,7 +44,8 @@ class Slide:
 
     @property
     def is_padded(self) -> bool:
-        return self.before > 0 or self.after > 0
+        """Whether a window may reach outside the input."""
+        return not (surely(self.before, 0) and surely(self.after, 0))
 
     def source(self, output: int, tap: int) -> int:
         return output * self.stride + tap * self.dilation - self.before
@@ -127,5 +129,7 @@ def window(
             outputs > 0 or extent == 0,
             f"a window spanning {span} does not fit an axis of {extent} padded by {before + after}",
         )
-        axes.append(Slide(*map(int, (extent, max(outputs, 0), taps, stride, dilation, before))))
+        axes.append(
+            Slide(*map(as_extent, (extent, max(outputs, 0), taps, stride, dilation, before)))
+        )
     return Window(tuple(axes))

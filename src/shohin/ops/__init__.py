@@ -20,6 +20,7 @@ from shohin.ir.elementwise import (
     widen,
 )
 from shohin.ir.indexing import (
+    arange,
     check_index,
     compact,
     gather,
@@ -58,7 +59,7 @@ from shohin.ir.reduction import (
     reduce_min,
     reduce_sum,
 )
-from shohin.ir.staging import known, known_integers
+from shohin.ir.staging import known, known_extents, known_integers
 from shohin.ir.window import window
 from shohin.ops.functions import (
     absolute,

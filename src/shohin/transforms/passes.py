@@ -10,6 +10,7 @@ from shohin.ir.control import with_regions
 from shohin.ir.core import (
     Constant,
     Leaf,
+    Measured,
     Node,
     Primitive,
     Value,
@@ -37,6 +38,8 @@ def _identity(node: Node, inputs: list[Value]) -> Hashable:
         if array.nbytes <= _SMALL_BYTES:
             return operation.type, array.shape, array.tobytes()
         return operation.type, array.strides, array.shape, array.__array_interface__["data"][0]
+    if isinstance(operation, Measured):
+        return operation.type, operation.numbers
     if isinstance(operation, Variable):
         return operation.name
     return operation, *inputs

@@ -8,6 +8,7 @@ from shohin import ops
 from shohin.ir.contraction import Conv
 from shohin.ir.core import Primitive, Value, apply, without_repeats
 from shohin.ir.elementwise import Elementwise, Map, Select
+from shohin.ir.extents import nominal
 from shohin.ir.graphs import Graph
 from shohin.ir.indexing import Gather
 from shohin.ir.movement import (
@@ -49,13 +50,14 @@ def sink_transposes(operation: Primitive, inputs: list[Value]) -> Value | None:
     transposed = [value for value in data if isinstance(value.operation, Transpose)]
     if not transposed:
         return None
-    leader = max(transposed, key=lambda value: value.size)
+    leader = max(transposed, key=lambda value: nominal(value.size))
     assert isinstance(leader.operation, Transpose)
     order = leader.operation.order
     inner = operation.in_order(order)
     if inner is None:
         return None
-    if not isinstance(operation, Concat) and leader.size < max(value.size for value in data):
+    largest = max(nominal(value.size) for value in data)
+    if not isinstance(operation, Concat) and nominal(leader.size) < largest:
         return None
     operands = [ops.transpose(value, inverse_order(order)) for value in data]
     return ops.transpose(apply(inner, *operands, *inputs[len(data) :]), order)

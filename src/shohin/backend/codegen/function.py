@@ -10,6 +10,7 @@ import numpy as np
 
 from shohin.backend.codegen.target import Target
 from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector, literal_text, type_name
+from shohin.ir.extents import Extent, least
 from shohin.specs import DType
 
 if TYPE_CHECKING:
@@ -32,12 +33,17 @@ class Function:
     bodies run once in Python, to be written down. Never `break` or `return` out of one.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, addresses: int = 0) -> None:
+        """The table holds so many addresses, and after them the values of `extents`."""
         self.target = target
+        self.extents: dict[int, Vector] = {}  # The free extents that the code reads.
+        self.active_lanes: Vector | None = None  # Of loads and stores, inside `masked`.
+        self._addresses = addresses
+        self._reciprocals: dict[int, str] = {}
         self.table = Pointer(self, "%table", INDEX)
         self.arguments = [Vector(self, f"%argument{number}", INDEX, 1) for number in range(3)]
         self._lines: list[str] = []
-        self._allocations: list[str] = []
+        self._prologue: list[str] = []
         self._declarations: dict[str, None] = {}
         self._mutables: list[Mutable] = []
         self._block = "start"
@@ -47,9 +53,7 @@ class Function:
         widths = f'"min-legal-vector-width"="{self.target.vector_bytes * 8}"'
         arguments = ", ".join(map(str, [self.table, *self.arguments]))
         head = f'define i64 @entry({arguments}) nounwind "no-builtins" {widths} {{\nstart:'
-        return "\n".join(
-            [*self._declarations, head, *self._allocations, *self._lines, "ret i64 0 }"]
-        )
+        return "\n".join([*self._declarations, head, *self._prologue, *self._lines, "ret i64 0 }"])
 
     def write(self, line: str) -> None:
         self._lines.append(line)
@@ -84,7 +88,42 @@ class Function:
         return Vector(self, "<" + ", ".join(map(str, lanes)) + ">", np.dtype(dtype), len(lanes))
 
     def index(self, index: Index) -> Vector:
+        if isinstance(index, Extent):
+            if index not in self.extents:
+                with self._at_start():
+                    self.extents[index] = (self.table + self._addresses + len(self.extents)).load()
+            return self.extents[index]
         return index if isinstance(index, Vector) else self.literal(index, INDEX)
+
+    @contextmanager
+    def _at_start(self) -> Iterator[None]:
+        lines, self._lines = self._lines, self._prologue
+        yield
+        self._lines = lines
+
+    def divide(self, index: Vector, extent: int) -> Vector:
+        """index // extent, by a reciprocal, which is exact while their product is below 2 ** 63."""
+        if extent not in self._reciprocals:
+            divisor = self.index(extent)
+            with self._at_start():
+                reciprocal = self.index(2**63 - 1) // divisor.at_least(1) + 1
+                self._reciprocals[extent] = reciprocal.text
+        factors = (index << 1).text, self._reciprocals[extent]
+        left, right = (self.name(f"zext i64 {each} to i128") for each in factors)
+        high = self.name(f"lshr i128 {self.name(f'mul i128 {left}, {right}')}, 64")
+        return self.value(f"trunc i128 {high} to i64", INDEX)
+
+    @contextmanager
+    def masked(self, count: Index) -> Iterator[None]:
+        """Inside, vectors touch only their first `count` lanes in memory, of which there is one
+        at least. The other lanes hold no meaning."""
+        outer, self.active_lanes = self.active_lanes, self.index(count)
+        yield
+        self.active_lanes = outer
+
+    def mask(self, lanes: int) -> Vector:
+        assert self.active_lanes is not None
+        return self.literals(range(lanes), np.int32) < self.active_lanes.convert(np.int32)
 
     def call(self, name: str, operands: Sequence[Vector], dtype: DType, lanes: int) -> Vector:
         result = type_name(dtype, lanes)
@@ -95,7 +134,7 @@ class Function:
         """A small array on the stack. Anything that grows with a tensor belongs in scratch."""
         name = "%" + self._fresh()
         size = count * np.dtype(dtype).itemsize
-        self._allocations.append(f"{name} = alloca [{size} x i8], align {self.target.vector_bytes}")
+        self._prologue.append(f"{name} = alloca [{size} x i8], align {self.target.vector_bytes}")
         return Pointer(self, name, np.dtype(dtype))
 
     def mutable(self, initial: Index) -> Mutable:
@@ -170,12 +209,18 @@ class Function:
             self._mutables.remove(counter)
 
     def strips(self, extent: int, width: int) -> Iterator[tuple[Index, int]]:
-        """Cover an extent with (start, width): a loop over whole strips, then the narrower tail."""
+        """Cover an extent with (start, width): a loop over whole strips, then the narrower tail.
+
+        The tail of a free extent keeps the width, and is masked.
+        """
         whole = extent // width * width
         for start in self.loop(0, whole, width):
             yield start, width
-        if whole < extent:
-            yield whole, extent - whole
+        if isinstance(rest := extent - whole, Extent):
+            with self.when(self.index(rest) > 0), self.masked(rest):
+                yield whole, width
+        elif rest:
+            yield whole, rest
 
     def chunk(self, number: Index, extent: int, size: int) -> Iterator[tuple[Index, int]]:
         """The (start, size) of one chunk of an extent. A short last chunk gets its own code."""
@@ -222,4 +267,4 @@ def dot(coordinates: Sequence[Index], strides: Sequence[int]) -> Index:
 def smaller(a: Index, b: Index) -> Index:
     if isinstance(a, Vector):
         return a.at_most(b)
-    return b.at_most(a) if isinstance(b, Vector) else min(a, b)
+    return b.at_most(a) if isinstance(b, Vector) else least(a, b)

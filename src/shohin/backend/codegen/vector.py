@@ -1,7 +1,8 @@
 """The vector builder: typed values that write LLVM assembly as Python computes with them.
 
 No optimisation pipeline runs on the result, so generators unroll and hoist for themselves. A
-vector may have any number of lanes, and touches exactly those in memory: tails need no masks.
+vector may have any number of lanes, and touches exactly those in memory, so only the tail of a
+free extent needs a mask. A free extent may stand wherever an index does.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from shohin.ir.extents import Extent
 from shohin.specs import DType
 
 if TYPE_CHECKING:
@@ -34,6 +36,12 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
     else:
         scalar = "i1" if dtype.kind == "b" else f"i{dtype.itemsize * 8}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def _suffix(dtype: DType, lanes: int) -> str:
+    """A type, as the names of LLVM's intrinsics spell it."""
+    scalar = f"{'f' if dtype.kind == 'f' else 'i'}{dtype.itemsize * 8}"
+    return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
 def literal_text(number: float, dtype: DType) -> str:
@@ -81,6 +89,8 @@ class Vector:
         if isinstance(number, Vector):
             assert number.dtype == self.dtype, (number.dtype, self.dtype)
             return number.broadcast(self.lanes)
+        if isinstance(number, Extent):
+            return self.code.index(number).convert(self.dtype).broadcast(self.lanes)
         return self.code.literal(number, self.dtype, self.lanes)
 
     def matched(self, other: Number) -> tuple[Vector, Vector]:
@@ -124,9 +134,13 @@ class Vector:
         return self.like(other) / self
 
     def __floordiv__(self, other: Index) -> Vector:
+        if isinstance(other, Extent) and self.lanes == 1:
+            return self.code.divide(self, other)
         return self if self._is_neutral(other, 1) else self.binary("udiv", other)
 
     def __mod__(self, other: Index) -> Vector:
+        if isinstance(other, Extent):
+            return self - self // other * other
         return self.binary("urem", other)
 
     def __neg__(self) -> Vector:
@@ -186,7 +200,7 @@ class Vector:
         elif isinstance(otherwise, Vector):
             second, first = otherwise.matched(chosen)
         else:
-            first, second = self.code.literal(chosen, INDEX).matched(otherwise)
+            first, second = self.code.literal(0, INDEX).like(chosen).matched(otherwise)
         lanes = max(self.lanes, first.lanes)
         text = f"select {self}, {first.broadcast(lanes)}, {second.broadcast(lanes)}"
         return self.code.value(text, first.dtype, lanes)
@@ -200,8 +214,7 @@ class Vector:
 
     def intrinsic(self, name: str, *others: Number) -> Vector:
         """An overloaded LLVM intrinsic whose operands and result have this value's type."""
-        scalar = f"{'f' if self.is_float else 'i'}{self.dtype.itemsize * 8}"
-        suffix = scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
+        suffix = _suffix(self.dtype, self.lanes)
         operands = [self, *map(self.like, others)]
         return self.code.call(f"llvm.{name}.{suffix}", operands, self.dtype, self.lanes)
 
@@ -303,21 +316,41 @@ class Pointer:
     def retyped(self, dtype: DTypeLike) -> Pointer:
         return Pointer(self.code, self.text, np.dtype(dtype))
 
+    def _lane(self, lane: int, stride: int) -> Pointer:
+        """Under a mask, the lanes past the end stand on the last one."""
+        active = self.code.active_lanes
+        return self + (lane if active is None or not lane else (active - 1).at_most(lane)) * stride
+
     def load(self, lanes: int = 1, stride: int = 1) -> Vector:
         if lanes > 1 and stride == 0:
             return self.load().broadcast(lanes)
         if lanes > 1 and stride != 1:
-            return assemble([(self + lane * stride).load() for lane in range(lanes)])
-        text = f"load {type_name(self._stored, lanes)}, {self}, align 1"
+            return assemble([self._lane(lane, stride).load() for lane in range(lanes)])
+        kind = type_name(self._stored, lanes)
+        text = f"load {kind}, {self}, align 1"
+        if lanes > 1 and self.code.active_lanes is not None:
+            mask, name = (
+                self.code.mask(lanes),
+                f"llvm.masked.load.{_suffix(self._stored, lanes)}.p0",
+            )
+            self.code.declare(f"declare {kind} @{name}(ptr, i32, {mask.type}, {kind})")
+            text = f"call {kind} @{name}({self}, i32 1, {mask}, {kind} zeroinitializer)"
         return self.code.value(text, self._stored, lanes).convert(self.dtype)
 
     def store(self, value: Number, stride: int = 1) -> None:
         if not isinstance(value, Vector):
-            value = self.code.literal(value, self.dtype)
+            value = self.code.literal(0, self.dtype).like(value)
         assert value.dtype == self.dtype, (value.dtype, self.dtype)
+        is_masked = value.lanes > 1 and self.code.active_lanes is not None
         if value.lanes > 1 and stride != 1:
-            for lane in range(value.lanes):
-                (self + lane * stride).store(value.lane(lane))
+            # Backwards under a mask, so that the last true lane overwrites those that stand on it.
+            for lane in range(value.lanes)[:: -1 if is_masked else 1]:
+                self._lane(lane, stride).store(value.lane(lane))
+        elif is_masked:
+            value, mask = value.convert(self._stored), self.code.mask(value.lanes)
+            name = f"llvm.masked.store.{_suffix(value.dtype, value.lanes)}.p0"
+            self.code.declare(f"declare void @{name}({value.type}, ptr, i32, {mask.type})")
+            self.code.write(f"call void @{name}({value}, {self}, i32 1, {mask})")
         else:
             self.code.write(f"store {value.convert(self._stored)}, {self}, align 1")
 

@@ -25,15 +25,18 @@ from shohin.backend.codegen.function import Function, dot, smaller, unravel
 from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
 from shohin.backend.kernels import layout
 from shohin.backend.kernels.formula import Epilogue, Formula
-from shohin.backend.kernels.kernel import Kernel, divide_up, even_size, share
+from shohin.backend.kernels.kernel import Kernel, divide_up, even_size, scaled, share
 from shohin.backend.kernels.layout import Runs
 from shohin.backend.kernels.tile import Ahead, Tile, result_lanes, tile_rows
 from shohin.ir.contraction import product_type
+from shohin.ir.extents import is_free, least, nominal
 from shohin.ir.window import Window
 from shohin.specs import DType
 
 _UNROLLED_COST = 9  # A dearer epilogue runs in a loop, which keeps the code small.
 _FEW_TILES = 48  # With fewer, the first reading of a panel is a large part of its time.
+_PREFETCHING_TILES = 8  # Of a free number: those that share the prefetching.
+_ANY_ROWS = 5040  # Which every height divides.
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class _Rows:
 @dataclass(frozen=True)
 class _Contraction(Kernel):
     """Pointers: a, packed b, a row of zeros for a convolution, then the epilogue's."""
+
+    takes_extents = True
 
     dtype: DType
     columns: int  # Of one batch entry or group.
@@ -68,7 +73,8 @@ class _Contraction(Kernel):
 
     @cached_property
     def _height(self) -> int:
-        return tile_rows(self.machine.target, self.dtype, self._sizes[1], self.width)
+        rows = _ANY_ROWS if is_free(self._sizes[1]) else self._sizes[1]
+        return tile_rows(self.machine.target, self.dtype, rows, self.width)
 
     @property
     def _tiles(self) -> int:
@@ -91,16 +97,17 @@ class _Contraction(Kernel):
         batch, rows, _ = self._sizes
         lanes = result_lanes(self.machine.target, self.dtype)
         vectors = batch * rows * self._phases * divide_up(self.columns, lanes)
-        cycles = self.operations / (4 * lanes) * (4 if rows == 1 else 1)
+        cycles = scaled(self.operations, (4 if rows == 1 else 1) / (4 * lanes))
         cycles += vectors * (2 + self.epilogue.cost)
         return self.machine.task_count(cycles, batch * self._tiles * self._panels)
 
     @cached_property
     def _group(self) -> int:
         """How many panels a tile of rows meets before the next tile starts."""
-        fitting = self.machine.target.level2_bytes // 3 // (self._panel_size * self.dtype.itemsize)
+        panel_bytes = nominal(self._panel_size) * self.dtype.itemsize
+        fitting = self.machine.target.level2_bytes // 3 // panel_bytes
         needed = divide_up(self._wanted_tasks, self._sizes[0] * self._tiles)
-        return even_size(self._panels, min(fitting, self._panels // needed))
+        return even_size(self._panels, least(fitting, self._panels // needed))
 
     @property
     def _items(self) -> tuple[int, int, int]:
@@ -108,7 +115,7 @@ class _Contraction(Kernel):
 
     @property
     def tasks(self) -> int:
-        return min(self._wanted_tasks, math.prod(self._items))
+        return least(self._wanted_tasks, math.prod(self._items))
 
     def _emit_items(
         self,
@@ -117,7 +124,9 @@ class _Contraction(Kernel):
         task: Vector,
         epilogue: Epilogue,
     ) -> None:
-        whole, tail = divmod(self.columns, self.width)
+        whole, tail = (
+            (self._panels, 0) if is_free(self.columns) else divmod(self.columns, self.width)
+        )
         for item in code.loop(*share(task, self.tasks, math.prod(self._items))):
             batch, group, tile = unravel(item, self._items)
             rows = self._find_rows(code, pointers, batch, tile)
@@ -131,7 +140,8 @@ class _Contraction(Kernel):
                 for panel in code.loop(first, smaller(first + self._group, whole)):
                     run(panel, self.width)
             if tail:
-                with code.when(first + self._group > whole):
+                stop = first + self._group
+                with code.when((code.index(stop) if is_free(stop) else stop) > whole):
                     run(whole, tail)
 
     def _emit_tile(
@@ -152,7 +162,7 @@ class _Contraction(Kernel):
             ahead = self._ahead(start, tap, number)
             tile.accumulate(addresses, stride, weights, self.depth, ahead)
         column = rows.first_column + panel * self.width
-        if self.epilogue.cost <= _UNROLLED_COST:
+        if self.epilogue.cost <= _UNROLLED_COST and not is_free(self.columns):
             for row in range(self._height):
                 with code.when(rows.stored[row]):
                     places = epilogue.at(rows.numbers[row], column)
@@ -168,17 +178,34 @@ class _Contraction(Kernel):
             target = (numbers + turn).load()
             with code.when(target >= 0):
                 places = epilogue.at(target, column)
-                for position, lanes in code.strips(columns, tile.lanes):
+                for position, lanes in self._stored_strips(code, panel, columns, tile.lanes):
                     epilogue.finish(
                         places, (spilled + turn * self.width + position).load(lanes), position
                     )
 
+    def _stored_strips(
+        self, code: Function, panel: Index, columns: int, lanes: int
+    ) -> Iterator[tuple[Index, int]]:
+        """The columns of a panel that are no padding."""
+        if not is_free(self.columns):
+            yield from code.strips(columns, lanes)
+            return
+        count = code.index(self.columns - panel * self.width).at_most(self.width)
+        for position in code.loop(0, count, lanes):
+            with code.masked(count - position):
+                yield position, lanes
+
     def _ahead(self, panel: Pointer, tap: Index, tile: Index) -> Ahead | None:
         """While a group of panels is in use, its tiles each prefetch a part of the next group."""
-        if not 1 < self._tiles < _FEW_TILES:
+        tiles = self._tiles
+        if not (is_free(tiles) or tiles > 1) or nominal(tiles) >= _FEW_TILES:
             return None
+        if is_free(self._panel_size, self.columns):
+            return None  # It was packed a moment ago.
+        if is_free(tiles):
+            tiles, tile = _PREFETCHING_TILES, smaller(tile, _PREFETCHING_TILES - 1)
         group = self.machine.target.products_per_lane(self.dtype)
-        pace = divide_up(self.width * panel.dtype.itemsize * group, self._tiles)
+        pace = divide_up(self.width * panel.dtype.itemsize * group, tiles)
         steps = self.depth // group
         following = (panel + self._group * self._panel_size).retyped(np.uint8)
         return Ahead(following + (tile * self._sizes[2] + tap) * (steps * pace), pace)
@@ -199,7 +226,7 @@ class _Contraction(Kernel):
 
     def _clamped_rows(self, tile: Index) -> tuple[list[Index], list[Vector | bool]]:
         count = self._sizes[1]
-        certain = count % self._height or self._height
+        certain = 1 if is_free(count % self._height) else count % self._height or self._height
         rows = [tile * self._height + row for row in range(self._height)]
         stored = [row < certain or rows[row] < count for row in range(self._height)]
         return [*rows[:certain], *(smaller(row, count - 1) for row in rows[certain:])], stored

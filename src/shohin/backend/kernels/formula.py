@@ -15,6 +15,7 @@ from shohin.backend.kernels import layout
 from shohin.backend.kernels.kernel import register_type
 from shohin.backend.kernels.layout import Runs
 from shohin.ir.elementwise import Bitcast, Cast, Elementwise, Map, Select
+from shohin.ir.extents import is_free
 from shohin.specs import DType
 
 # Rough cycles for one vector, beside 1 for everything else.
@@ -67,6 +68,8 @@ class Counter:
         return Counter(self.code, self.position + offset)
 
     def load(self, lanes: int = 1, stride: int = 1) -> Vector:
+        if is_free(stride):
+            return self.code.literals(range(lanes), INDEX) * stride + self.position
         steps = self.code.literals([lane * stride for lane in range(lanes)], INDEX)
         return self.code.index(self.position) + steps
 

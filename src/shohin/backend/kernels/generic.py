@@ -17,6 +17,7 @@ from shohin.backend.kernels.kernel import Kernel, Machine
 from shohin.backend.kernels.ordering import ArgsortKernel, CumulativeKernel, SuppressKernel
 from shohin.backend.kernels.slices import around_axis
 from shohin.ir.core import Primitive, TensorType
+from shohin.ir.extents import common_factor
 from shohin.ir.indexing import CheckIndex, Compact, Gather, Scatter, Suppress
 from shohin.ir.reduction import Argsort, Cumulative
 from shohin.specs import DType
@@ -25,7 +26,7 @@ from shohin.specs import DType
 def _as_words(dtype: DType, elements: int) -> tuple[DType, int]:
     """A slice that is only copied, in the widest words that make it up."""
     size = dtype.itemsize * elements
-    word = math.gcd(size, 8)
+    word = math.gcd(common_factor(size), 8)
     return np.dtype(f"u{word}"), size // word
 
 

@@ -11,7 +11,7 @@ from shohin.backend.codegen import scalar
 from shohin.backend.codegen.function import Function
 from shohin.backend.codegen.mathematics.floats import any_lane
 from shohin.backend.codegen.vector import Index, Pointer, Vector
-from shohin.backend.kernels.kernel import Kernel, divide_up
+from shohin.backend.kernels.kernel import Kernel, divide_up, scaled
 from shohin.backend.kernels.slices import nest_spans, nest_tasks, strips_in
 from shohin.ir.dtypes import BOOL, INT64
 from shohin.specs import DType
@@ -30,6 +30,8 @@ class CheckIndexKernel(Kernel):
 
     One task, which fails the call unless every result is inside the extent.
     """
+
+    takes_extents = True
 
     count: int
     extent: int
@@ -51,6 +53,8 @@ class CheckIndexKernel(Kernel):
 class _SliceKernel(Kernel):
     """Pairs `count` slices of [outer, count, inner] with slices of [outer, extent, inner]."""
 
+    takes_extents = True
+
     dtype: DType
     outer: int
     extent: int
@@ -67,7 +71,7 @@ class _SliceKernel(Kernel):
 
     @property
     def _cycles(self) -> float:
-        return self.outer * self.count * (2 + self.inner * self.dtype.itemsize / 8)
+        return scaled(self.outer * self.count * (16 + self.inner * self.dtype.itemsize), 1 / 8)
 
 
 @dataclass(frozen=True)
@@ -150,6 +154,8 @@ class CompactKernel(Kernel):
 
     One task, with no scratch.
     """
+
+    takes_extents = True
 
     size: int
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from shohin.backend.codegen.function import Function
 from shohin.backend.codegen.target import Target
 from shohin.backend.codegen.vector import Pointer, Vector
 from shohin.ir.dtypes import is_narrow
+from shohin.ir.extents import as_extent, is_free, least, most
 from shohin.runtime.abi import ALIGNMENT
 from shohin.specs import DType
 
@@ -24,14 +26,14 @@ class Machine:
     target: Target
     threads: int
 
-    def task_count(self, cycles: float, most: int) -> int:
-        """How many tasks to cut work of this estimated length into: at least 1, at most `most`."""
+    def task_count(self, cycles: float, limit: int) -> int:
+        """How many tasks to cut work of this estimated length into: at least 1, at most `limit`."""
         if self.threads == 1:
             return 1
-        count = min(int(cycles // SMALLEST_TASK), self.threads * TASKS_PER_THREAD)
-        if count > self.threads:
-            count -= count % self.threads
-        return max(1, min(count, most))
+        count = least(as_extent(cycles // SMALLEST_TASK), self.threads * TASKS_PER_THREAD)
+        # Beyond one task for each thread, all get as many.
+        count = most(count // self.threads * self.threads, least(count, self.threads))
+        return most(1, least(count, limit))
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,12 @@ class Kernel:
     A kernel sees its buffers as addresses, in the order of `dtypes`, and touches no byte outside
     its operands and its scratch. It allocates nothing. Tasks may run in any order, on any thread,
     so no two write the same element and none reads what another writes.
+
+    With `takes_extents`, sizes and strides may be free extents, which the code reads at each call.
+    The order of a sum must then not depend on the number of tasks.
     """
+
+    takes_extents: ClassVar[bool] = False
 
     machine: Machine
 
@@ -71,7 +78,11 @@ class Kernel:
         raise NotImplementedError
 
     def source(self) -> str:
-        code = Function(self.machine.target)
+        return self.written().text()
+
+    def written(self) -> Function:
+        """Its code, and the free extents that its table must hold after the addresses."""
+        code = Function(self.machine.target, len(self.dtypes) + bool(self.scratch_bytes))
         task, thread, _ = code.arguments
         dtypes = [register_type(dtype) for dtype in self.dtypes]
         pointers = [(code.table + number).load_pointer(each) for number, each in enumerate(dtypes)]
@@ -79,12 +90,17 @@ class Kernel:
             scratch = (code.table + len(pointers)).load_pointer(np.uint8)
             pointers.append(scratch + thread * round_up(self.scratch_bytes, ALIGNMENT))
         self.emit(code, pointers, task)
-        return code.text()
+        return code
 
 
 def register_type(dtype: DType) -> DType:
     """Narrow types are only ever moved, as unsigned integers of their size."""
     return np.dtype(f"u{dtype.itemsize}") if is_narrow(dtype) else dtype
+
+
+def scaled(count: int, factor: float) -> float:
+    """An estimate, such as of cycles, for so many things. That of a free count is an extent."""
+    return count * round(factor * 1024) // 1024 if is_free(count) else count * factor
 
 
 def divide_up(total: int, size: int) -> int:
@@ -97,7 +113,7 @@ def round_up(total: int, size: int) -> int:
 
 def even_size(total: int, largest: int, multiple: int = 1) -> int:
     """The size, at most about `largest`, that cuts `total` into the most equal chunks."""
-    chunks = divide_up(total, max(largest // multiple, 1) * multiple)
+    chunks = divide_up(total, most(largest // multiple, 1) * multiple)
     return round_up(divide_up(total, chunks), multiple)
 
 
@@ -105,4 +121,6 @@ def share(task: Vector, tasks: int, items: int) -> tuple[Vector | int, Vector | 
     """The range of items that falls to one task."""
     if tasks == 1:
         return 0, items
+    if is_free(tasks) and tasks == items:
+        return task, task + 1
     return task * items // tasks, (task + 1) * items // tasks

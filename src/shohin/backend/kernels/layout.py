@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from shohin.backend.codegen.function import dot, unravel
 from shohin.backend.codegen.vector import Index
+from shohin.ir.extents import common_factor, degree, exactly
 
 Runs: TypeAlias = tuple[tuple[int, int], ...]
 
@@ -39,15 +40,16 @@ def split(runs: Runs, shape: Sequence[int]) -> list[Runs] | None:
     axes = []
     for needed in shape:
         taken = []
-        while needed > 1:
+        while needed not in (0, 1):
             extent, stride = pending.pop()
-            if extent % needed == 0 and extent > needed:
-                pending.append((extent // needed, stride))
-                extent, stride = needed, stride * (extent // needed)
-            elif needed % extent:
+            if (rest := exactly(extent, needed)) not in (None, 0, 1):
+                assert rest is not None
+                pending.append((rest, stride))
+                extent, stride = needed, stride * rest
+            if (rest := exactly(needed, extent)) is None:
                 return None
             taken.append((extent, stride))
-            needed //= extent
+            needed = rest
         axes.append(tuple(taken))
     return axes
 
@@ -65,10 +67,14 @@ def common_shape(layouts: Iterable[Sequence[tuple[int, int]]]) -> list[int] | No
     boundaries = {1}
     for runs in layouts:
         boundaries.update(math.prod(run[0] for run in runs[start:]) for start in range(len(runs)))
-    pairs = list(pairwise(sorted(boundaries, reverse=True)))
-    if any(outer % inner for outer, inner in pairs):
-        return None
-    return [outer // inner for outer, inner in pairs]
+    pairs = list(pairwise(sorted(boundaries, key=_magnitude, reverse=True)))
+    shape = [ratio for pair in pairs if (ratio := exactly(*pair)) is not None]
+    return shape if len(shape) == len(pairs) else None
+
+
+def _magnitude(size: int) -> tuple[int, int]:
+    """A key that puts every size after its divisors, whatever its symbols are."""
+    return degree(size), common_factor(size)
 
 
 def locate(runs: Runs, position: Index) -> Index:

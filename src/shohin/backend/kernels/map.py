@@ -2,14 +2,15 @@
 
 The views are brought to one shape. One axis runs along the vector lanes, one is the middle loop,
 and the rest are flattened. Where a view is contiguous along the middle axis instead of the lanes,
-square blocks are transposed in registers. Tails use narrower vectors. A store may share a load's
-buffer if their layouts are equal. No scratch. Tasks are ranges of blocks of the two loops.
+square blocks are transposed in registers. Tails use narrower vectors, or masks. A store may share a
+load's buffer if their layouts are equal. No scratch. Tasks are ranges of blocks of the two loops.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -19,7 +20,8 @@ from shohin.backend.codegen.instructions import interleave, transpose_square
 from shohin.backend.codegen.vector import Index, Pointer, Vector
 from shohin.backend.kernels import layout
 from shohin.backend.kernels.formula import Formula, Place
-from shohin.backend.kernels.kernel import Kernel, divide_up, even_size, share
+from shohin.backend.kernels.kernel import Kernel, divide_up, even_size, scaled, share
+from shohin.ir.extents import is_free, nominal, typical
 from shohin.specs import DType
 
 _BLOCK_ELEMENTS = 4096  # Of one item of work: well inside the first-level cache.
@@ -29,6 +31,11 @@ _CYCLES_PER_ACCESS = 3  # For each vector read or written: the pace of the outer
 class Axis(NamedTuple):
     extent: int
     strides: tuple[int, ...]  # One for each operand.
+
+
+def _length(axis: Axis) -> int:
+    """What to plan for. A free axis is taken to fill vectors and blocks."""
+    return max(nominal(axis.extent), 64) if is_free(axis.extent) else axis.extent
 
 
 def common_axes(formula: Formula, extents: Sequence[int]) -> list[Axis]:
@@ -47,6 +54,12 @@ def moved(places: Sequence[Place], axes: Sequence[Axis], position: Sequence[Inde
         place + dot(position, [axis.strides[number] for axis in axes])
         for number, place in enumerate(places)
     ]
+
+
+def _block(axis: Axis, largest: int, multiple: int) -> int:
+    if is_free(axis.extent):
+        return max(largest // multiple, 1) * multiple
+    return even_size(axis.extent, largest, multiple)
 
 
 @dataclass(frozen=True)
@@ -69,11 +82,15 @@ class _Nest:
     @property
     def middle_first(self) -> bool:
         pairs = zip(self.outer[-1].strides, self.middle.strides, strict=True) if self.outer else ()
-        return self.depth == 1 and any(0 < outer < middle for outer, middle in pairs)
+        return self.depth == 1 and any(
+            0 < typical(outer) < typical(middle) for outer, middle in pairs
+        )
 
 
 @dataclass(frozen=True)
 class MapKernel(Kernel):
+    takes_extents = True
+
     size: int
     formula: Formula
 
@@ -93,26 +110,26 @@ class MapKernel(Kernel):
     def _nest(self) -> _Nest:
         lanes, first_store = self._lanes, len(self.formula.loads)
         axes = common_axes(self.formula, [self.size])
-        axes.sort(key=lambda axis: -abs(axis.strides[first_store]))
+        axes.sort(key=lambda axis: -abs(typical(axis.strides[first_store])))
         axes = [Axis(1, (0,) * len(self.formula.operands))] * (2 - len(axes)) + axes
         inner, middle, depth = axes.pop(), axes[-1], 1
         strided = [number for number, stride in enumerate(inner.strides) if stride not in (0, 1)]
         across = [axis for axis in axes for number in strided if axis.strides[number] == 1]
-        if inner.extent <= min(lanes // 2, 4) and (across or middle.extent >= lanes):
+        if _length(inner) <= min(lanes // 2, 4) and (across or _length(middle) >= lanes):
             # A few channels: run the lanes along another axis, and interleave.
             inner, middle, depth = (across or [middle])[0], inner, inner.extent
             axes[axes.index(inner)] = middle
-        elif across and min(inner.extent, across[0].extent) >= lanes and self.formula.cost < 8:
+        elif across and min(_length(inner), _length(across[0])) >= lanes and self.formula.cost < 8:
             middle, depth = across[0], lanes
         axes.remove(middle)
-        inner_block = even_size(inner.extent, _BLOCK_ELEMENTS // (16 if across else 1), lanes)
-        rows = min(_BLOCK_ELEMENTS // min(inner_block, inner.extent), 32 if axes else 256)
-        return _Nest(axes, middle, inner, depth, even_size(middle.extent, rows, depth), inner_block)
+        inner_block = _block(inner, _BLOCK_ELEMENTS // (16 if across else 1), lanes)
+        rows = min(_BLOCK_ELEMENTS // min(inner_block, _length(inner)), 32 if axes else 256)
+        return _Nest(axes, middle, inner, depth, _block(middle, rows, depth), inner_block)
 
     @property
     def tasks(self) -> int:
         per_vector = self.formula.cost / 2 + _CYCLES_PER_ACCESS * len(self.formula.operands)
-        cycles = self.size / min(self._lanes, self._nest.inner.extent) * per_vector
+        cycles = scaled(self.size, per_vector / min(self._lanes, _length(self._nest.inner)))
         return self.machine.task_count(cycles, math.prod(self._nest.items))
 
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
@@ -126,7 +143,7 @@ class MapKernel(Kernel):
             whole = nest.middle.extent // nest.depth * nest.depth
             for row in code.loop(first, smaller(first + nest.middle_block, whole), nest.depth):
                 self._rows(code, moved(origin, [nest.middle], [row]), chunk, nest.depth)
-            if whole < nest.middle.extent:
+            if whole != nest.middle.extent:
                 with code.when(code.index(first + nest.middle_block) > whole):
                     for row in code.loop(whole, nest.middle.extent):
                         self._rows(code, moved(origin, [nest.middle], [row]), chunk, 1)
@@ -136,13 +153,14 @@ class MapKernel(Kernel):
         first, whole = chunk * nest.inner_block, nest.inner.extent // lanes * lanes
         for column in code.loop(first, smaller(first + nest.inner_block, whole), lanes):
             self._block(code, moved(places, [nest.inner], [column]), depth, lanes)
-        if whole < nest.inner.extent:
-            with code.when(code.index(first + nest.inner_block) > whole):
+        if rest := nest.inner.extent - whole:
+            is_last = code.index(first + nest.inner_block) > whole
+            with code.when(is_last & (code.index(rest) > 0) if is_free(rest) else is_last):
                 tail = moved(places, [nest.inner], [whole])
                 for row in code.loop(0, depth):
-                    self._block(
-                        code, moved(tail, [nest.middle], [row]), 1, nest.inner.extent - whole
-                    )
+                    with code.masked(rest) if is_free(rest) else nullcontext():
+                        width = lanes if is_free(rest) else rest
+                        self._block(code, moved(tail, [nest.middle], [row]), 1, width)
 
     def _block(self, code: Function, places: list[Place], depth: int, lanes: int) -> None:
         count = len(self.formula.loads)

@@ -11,9 +11,10 @@ from shohin.backend.codegen import scalar
 from shohin.backend.codegen.function import Function
 from shohin.backend.codegen.mathematics.floats import any_lane
 from shohin.backend.codegen.vector import Index, Pointer, Vector
-from shohin.backend.kernels.kernel import Kernel, divide_up, round_up, share
+from shohin.backend.kernels.kernel import Kernel, divide_up, round_up, scaled, share
 from shohin.backend.kernels.slices import nest_spans, nest_tasks, strips_in
 from shohin.ir.dtypes import BOOL, FLOAT32, INT64
+from shohin.ir.extents import surely
 from shohin.specs import DType
 
 _CHAINS = 4  # Running totals in flight at once, to cover the latency of an addition.
@@ -28,6 +29,8 @@ class CumulativeKernel(Kernel):
     Elements combine in order, so floats round as NumPy's do. The result may be x. No scratch.
     Tasks share o or i.
     """
+
+    takes_extents = True
 
     dtype: DType
     function: str
@@ -49,7 +52,7 @@ class CumulativeKernel(Kernel):
 
     @property
     def tasks(self) -> int:
-        cycles = self.outer * self.extent * (3 + self.inner * self.dtype.itemsize / 8)
+        cycles = scaled(self.outer * self.extent * (24 + self.inner * self.dtype.itemsize), 1 / 8)
         return nest_tasks(self.machine, cycles, self._loops)
 
     @property
@@ -76,6 +79,8 @@ class ArgsortKernel(Kernel):
     Elements become unsigned keys, which a radix sort orders a byte at a time, lowest first. Scratch
     holds one row's positions and two copies of its keys. Tasks share the rows.
     """
+
+    takes_extents = True
 
     dtype: DType
     descending: bool
@@ -116,7 +121,7 @@ class ArgsortKernel(Kernel):
             source, target = x + row * self.size, order + row * self.size
             for start, lanes in code.strips(self.size, code.target.lanes(self.dtype)):
                 (keys + start).store(self._key((source + start).load(lanes)))
-            if self.size <= _SHORT_ROW:
+            if surely(self.size, _SHORT_ROW):
                 self._rank(code, keys, target)
             else:
                 self._radix_sort(code, keys, positions, target)
@@ -169,6 +174,8 @@ class SuppressKernel(Kernel):
     Scratch holds the boxes that a row has kept, as a column for each side and one for the area, so
     that a candidate meets a vector of them at a time. Tasks share the rows.
     """
+
+    takes_extents = True
 
     rows: int
     size: int

@@ -16,11 +16,12 @@ from functools import cached_property, reduce
 from shohin.backend.codegen import scalar
 from shohin.backend.codegen.function import Function, Mutable, unravel
 from shohin.backend.codegen.instructions import fold_lanes
-from shohin.backend.codegen.vector import Pointer, Vector
+from shohin.backend.codegen.vector import Index, Pointer, Vector
 from shohin.backend.kernels.formula import Apply, Epilogue, Formula, Place
-from shohin.backend.kernels.kernel import Kernel, divide_up, share
+from shohin.backend.kernels.kernel import Kernel, divide_up, scaled, share
 from shohin.backend.kernels.map import Axis, common_axes, moved
 from shohin.ir.elementwise import Map
+from shohin.ir.extents import is_free
 from shohin.ir.reduction import identity
 from shohin.specs import DType, Shape
 
@@ -32,6 +33,8 @@ def result_columns(shape: Shape, axes: tuple[int, ...]) -> int:
 
 @dataclass(frozen=True)
 class ReduceKernel(Kernel):
+    takes_extents = True
+
     function: str
     dtype: DType
     shape: Shape
@@ -54,7 +57,7 @@ class ReduceKernel(Kernel):
         reduced: list[Axis] = []
         remaining = iter(common_axes(self.prologue, self.shape))
         for number, extent in enumerate(self.shape):
-            while extent > 1:
+            while extent != 1:
                 axis = next(remaining)
                 (reduced if number in self.axes else kept).append(axis)
                 extent //= axis.extent
@@ -62,13 +65,17 @@ class ReduceKernel(Kernel):
 
     @property
     def _keeps_last(self) -> bool:
-        return result_columns(self.shape, self.axes) > 1
+        return result_columns(self.shape, self.axes) != 1
 
     @property
     def _width(self) -> int:
         """Enough vectors at once to hide the latency of the fold."""
         vectors = 2 if self.prologue.cost > 10 else 8 if self._keeps_last else 4
-        return vectors * self.machine.target.vector_bytes // max(self.dtype.itemsize, 4)
+        return vectors * self._lanes
+
+    @property
+    def _lanes(self) -> int:
+        return self.machine.target.vector_bytes // max(self.dtype.itemsize, 4)
 
     @property
     def _items(self) -> tuple[int, int]:
@@ -78,7 +85,7 @@ class ReduceKernel(Kernel):
 
     @property
     def tasks(self) -> int:
-        cycles = math.prod(self.shape) / 8 * (2 + self.prologue.cost)
+        cycles = scaled(math.prod(self.shape), (2 + self.prologue.cost) / 8)
         return self.machine.task_count(cycles, math.prod(self._items))
 
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
@@ -94,7 +101,7 @@ class ReduceKernel(Kernel):
                 epilogue.finish(epilogue.at(row, 0), self._fold_row(code, origin))
                 continue
             row, part = unravel(row, [results // columns, columns // last.extent])
-            for start, width in code.chunk(chunk, last.extent, self._width):
+            for start, width in self._chunk(code, chunk, last.extent):
                 totals = self._totals(code, width)
                 for position in self._reduced_positions(code, moved(origin, [last], [start])):
                     self._accumulate(code, totals, position)
@@ -102,15 +109,27 @@ class ReduceKernel(Kernel):
                 for offset, total in totals.items():
                     epilogue.finish(destination, total.value, offset)
 
+    def _chunk(self, code: Function, number: Index, extent: int) -> Iterator[tuple[Index, int]]:
+        if not is_free(extent):
+            yield from code.chunk(number, extent, self._width)
+            return
+        with code.when(code.index(number) < extent // self._width):
+            yield number * self._width, self._width
+        with code.when(code.index(number) >= extent // self._width):
+            for start, lanes in code.strips(extent % self._width, self._lanes):
+                yield number * self._width + start, lanes
+
     def _fold_row(self, code: Function, origin: list[Place]) -> Vector:
         last, combine = self._loops[2], scalar.FUNCTIONS[self.function]
         whole = last.extent // self._width * self._width
         main = self._totals(code, self._width if whole else 0)
-        tail = self._totals(code, last.extent - whole)
+        rest = last.extent - whole
+        tail = self._totals(code, self._lanes if is_free(rest) else rest)
         for position in self._reduced_positions(code, origin):
             for start in code.loop(0, whole, self._width):
                 self._accumulate(code, main, moved(position, [last], [start]))
-            self._accumulate(code, tail, moved(position, [last], [whole]))
+            for start, _ in code.strips(rest, self._lanes) if is_free(rest) else [(0, rest)]:
+                self._accumulate(code, tail, moved(position, [last], [whole + start]))
         by_lanes: dict[int, list[Vector]] = {}
         for total in (*main.values(), *tail.values()):
             by_lanes.setdefault(total.value.lanes, []).append(total.value)
@@ -131,7 +150,7 @@ class ReduceKernel(Kernel):
 
     def _totals(self, code: Function, width: int) -> dict[int, Mutable]:
         """Running results that cover `width` lanes, by their first lane."""
-        lanes = self.machine.target.vector_bytes // max(self.dtype.itemsize, 4)
+        lanes = self._lanes
         start = identity(self.function, self.dtype)
         return {
             offset: code.mutable(code.literal(start, self.dtype, min(lanes, width - offset)))
@@ -147,6 +166,8 @@ class ReduceKernel(Kernel):
             here = moved(places, [last], [offset])
             value, *factor = prologue.run(code, here, last.strides, total.value.lanes)
             if factor:
-                total.value = value.multiply_add(factor[0], total.value)
+                value = value.multiply_add(factor[0], total.value)
             else:
-                total.value = scalar.FUNCTIONS[self.function](total.value, value)
+                value = scalar.FUNCTIONS[self.function](total.value, value)
+            is_masked = code.active_lanes is not None
+            total.value = code.mask(value.lanes).select(value, total.value) if is_masked else value

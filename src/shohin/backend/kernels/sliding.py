@@ -4,6 +4,7 @@ All tensors are contiguous and channels-last, and the lanes run along the channe
 result is done in strips of pixels, so that each input is loaded once for all the windows of the
 strip that cover it. Which taps of the last axis fall outside is worked out while generating, so
 edge strips have code of their own; on the other axes, each row first lists its taps in scratch.
+Where the last axis is free, one strip's code serves every edge, and checks each input as it runs.
 The gradients for the input walk the same way, with the window seen from the other side.
 
 The epilogue may work in place; the inputs may not be overwritten. Tasks are ranges of rows.
@@ -14,17 +15,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shohin.backend.codegen.function import Function, Mutable, unravel
 from shohin.backend.codegen.instructions import add_products
 from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
 from shohin.backend.kernels.formula import Epilogue, Formula
-from shohin.backend.kernels.kernel import Kernel, Machine, divide_up, even_size, share
+from shohin.backend.kernels.kernel import Kernel, Machine, divide_up, even_size, scaled, share
 from shohin.backend.kernels.tile import CACHE_LINE
 from shohin.ir.contraction import product_type
 from shohin.ir.dtypes import INT16, INT32, UINT32, extremes
+from shohin.ir.extents import holds_extents, is_free, nominal
 from shohin.ir.window import Slide, Window
 from shohin.specs import DType
 
@@ -43,10 +45,13 @@ class _Strip:
     channel: Index
     lanes: int
     listed: Index  # How many taps of the other axes are in scratch.
+    room: Vector | None = None  # At a free axis's edge: the pixels that are left in the row.
 
 
 @dataclass(frozen=True)
 class _Sliding(Kernel):
+    takes_extents = True
+
     dtype: DType
     images: int
     channels: int
@@ -57,7 +62,7 @@ class _Sliding(Kernel):
     def _axes(self) -> tuple[Slide, ...]:
         last = self.window.axes[-1]
         unrolled = last.span <= 8 * _LONGEST_UNROLLED and last.size <= _LONGEST_UNROLLED
-        if unrolled and (last.stride <= 8 or not self.transposed):
+        if unrolled and not (self.transposed and (last.stride > 8 or is_free(last.before))):
             return self.window.axes
         return (*self.window.axes, Slide(1, 1, 1))
 
@@ -85,13 +90,17 @@ class _Sliding(Kernel):
 
     def _pattern(self, first: int, count: int) -> tuple[int, Pattern]:
         axis = self._axes[-1]
+        if is_free(axis.before):
+            axis = replace(axis, before=0)  # The strip's source makes up for it.
         origin = first // axis.stride if self.transposed else first * axis.stride
         uses: dict[int, list[tuple[int, int]]] = {}
         for pixel, tap in itertools.product(range(count), range(axis.size)):
             source, rest = axis.source(first + pixel, tap), 0
             if self.transposed:
                 source, rest = divmod(first + pixel - axis.source(0, tap), axis.stride)
-            if rest == 0 and 0 <= source < self._extents(axis)[0]:
+            if rest == 0 and (
+                holds_extents(self._axes[-1]) or 0 <= source < self._extents(axis)[0]
+            ):
                 uses.setdefault(source - origin, []).append((pixel, tap))
         return count, tuple((offset, tuple(uses[offset])) for offset in sorted(uses))
 
@@ -118,17 +127,59 @@ class _Sliding(Kernel):
     ) -> Iterator[_Strip]:
         last = self._axes[-1]
         extent = self._extents(last)[1]
-        length = even_size(extent, longest, last.stride if self.transposed else 1)
+        planned = longest if is_free(extent) else extent
+        length = even_size(planned, longest, last.stride if self.transposed else 1)
         lanes = code.target.vector_bytes // max(self.dtype.itemsize, 4)
         for row in code.loop(first, stop):
             listed = self._list_taps(code, table, row)
-            for run, (count, pattern) in self._runs(extent, length):
+            for start, source, (count, pattern), room in self._along(code, extent, length):
+                for channel, width in code.strips(self.channels, lanes):
+                    pixel = row * extent + start
+                    yield _Strip(pixel, count, source, pattern, channel, width, listed, room)
+
+    def _along(
+        self, code: Function, extent: int, length: int
+    ) -> Iterator[tuple[Index, Index, tuple[int, Pattern], Vector | None]]:
+        """The strips of a row: each one's first pixel, source, size and pattern, and room."""
+        last = self._axes[-1]
+
+        def source_of(start: Index) -> Index:
+            source = start // last.stride if self.transposed else start * last.stride
+            return source - last.before if is_free(last.before) else source
+
+        if not holds_extents(last):
+            for run, kind in self._runs(extent, length):
                 for start in code.loop(run.start, run.stop, length):
-                    source = start // last.stride if self.transposed else start * last.stride
-                    for channel, width in code.strips(self.channels, lanes):
-                        yield _Strip(
-                            row * extent + start, count, source, pattern, channel, width, listed
-                        )
+                    yield start, source_of(start), kind, None
+            return
+        kind = self._pattern(0, length)
+        lowest, highest = kind[1][0][0], kind[1][-1][0]
+        for start in code.loop(0, extent, length):
+            source, room = code.index(source_of(start)), code.index(extent - start)
+            inside = (source >= -lowest) & (source + highest < self._extents(last)[0])
+            inside &= room >= length
+            with code.when(inside):
+                yield start, source, kind, None
+            with code.when(~inside):
+                yield start, source, kind, room
+
+    def _source(
+        self, strip: _Strip, line: Pointer, offset: int, neutral: Pointer | None
+    ) -> tuple[Pointer, Vector | bool]:
+        """Where one input of a strip lies, or `neutral` for padding; and whether it is real."""
+        place = line + offset * self.channels
+        if strip.room is None or neutral is None:
+            return place, True
+        inside = line.code.index(strip.source + offset).within(self._extents(self._axes[-1])[0])
+        return place.if_else(inside, neutral.retyped(line.dtype)), inside
+
+    def _neutral(self, code: Function, strip: _Strip, number: float) -> Pointer | None:
+        """A vector for an edge strip to read in place of padding."""
+        if strip.room is None:
+            return None
+        neutral = code.local(INDEX, strip.lanes).retyped(self.dtype)
+        neutral.store(code.literal(number, self.dtype, strip.lanes))
+        return neutral
 
     def _list_taps(self, code: Function, table: Pointer, row: Index) -> Index:
         """List the first pixel of each input row that this row reads, and its first tap."""
@@ -164,13 +215,14 @@ class _Sliding(Kernel):
         read, made = (math.prod(each) for each in zip(*map(self._extents, self._axes), strict=True))
         pixels = made if produced else read
         line = self._extents(self._axes[-1])[produced]
-        size = self.images * pixels * self.channels * tensor.dtype.itemsize
+        read, made, pixels = map(nominal, (read, made, pixels))
+        size = nominal(self.images * self.channels) * pixels * tensor.dtype.itemsize
         if size < self.machine.target.level2_bytes // 4 or pixels > 9 * made:
             return
         lead = 1 if produced else self._axes[0].span // 2 + self._axes[0].stride
         done = strip.pixel * self.channels + strip.channel * strip.count
-        scaled = done if pixels == made else done * round(16 * pixels / made) // 16
-        start = tensor + scaled + lead * line * self.channels
+        moved = done if pixels == made else done * round(16 * pixels / made) // 16
+        start = tensor + moved + lead * line * self.channels
         share = divide_up(strip.count * strip.lanes * pixels, made)
         for offset in range(0, share, CACHE_LINE // tensor.dtype.itemsize):
             (start + offset).prefetch()
@@ -203,7 +255,8 @@ class SlidingKernel(_Sliding):
 
     @property
     def tasks(self) -> int:
-        cycles = self.operations / 24 + self._pixels * self.channels / 8 * (2 + self.epilogue.cost)
+        stored = self._pixels * self.channels * (2 + self.epilogue.cost)
+        cycles = scaled(self.operations + 3 * stored, 1 / 24)
         return self.machine.task_count(cycles, math.prod(self._rows))
 
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
@@ -220,15 +273,17 @@ class SlidingKernel(_Sliding):
             results = self._fold(code, pointers, table, strip)
             if self.epilogue.cost <= 12:
                 rows = epilogue.along(strip.pixel, strip.channel, strip.count)
-                for places, result in zip(rows, results, strict=True):
-                    epilogue.finish(places, result)
+                for pixel, (places, result) in enumerate(zip(rows, results, strict=True)):
+                    with code.when(strip.room is None or not pixel or strip.room > pixel):
+                        epilogue.finish(places, result)
                 continue
             spilled = code.local(results[0].dtype, strip.count * strip.lanes)
             for number, result in enumerate(results):
                 (spilled + number * strip.lanes).store(result)
-            for pixel in code.loop(0, strip.count):
-                result = (spilled + pixel * strip.lanes).load(strip.lanes)
-                epilogue.finish(epilogue.at(strip.pixel + pixel, strip.channel), result)
+            count = strip.count if strip.room is None else strip.room.at_most(strip.count)
+            for turn in code.loop(0, count):
+                result = (spilled + turn * strip.lanes).load(strip.lanes)
+                epilogue.finish(epilogue.at(strip.pixel + turn, strip.channel), result)
 
     def _fold(
         self, code: Function, pointers: list[Pointer], table: Pointer, strip: _Strip
@@ -239,7 +294,8 @@ class SlidingKernel(_Sliding):
 
         function = self.function
         dtype = product_type(self.dtype, self.dtype) if function == "weigh" else self.dtype
-        totals = start_with(extremes(dtype)[0] if function in ("maximum", "winner") else 0, dtype)
+        first = extremes(dtype)[0] if function in ("maximum", "winner") else 0
+        totals, neutral = start_with(first, dtype), self._neutral(code, strip, first)
         winners = start_with(-1, INT32) if function == "winner" else []
         taps = sorted({tap for _, uses in strip.pattern for _, tap in uses})
         for origin, first_tap in self._listed(code, table, strip):
@@ -250,7 +306,8 @@ class SlidingKernel(_Sliding):
                 by_tap = {tap: (first_tap + tap).convert(INT32) for tap in taps}
             line = pointers[0] + origin
             for offset, uses in strip.pattern:
-                value = self._factor(line + offset * self.channels, strip)
+                place, is_real = self._source(strip, line, offset, neutral)
+                value = self._factor(place, strip)
                 for pixel, tap in uses:
                     total = totals[pixel].value
                     if function == "weigh":
@@ -258,11 +315,13 @@ class SlidingKernel(_Sliding):
                     elif function == "add":
                         total = total + value
                     elif function == "route":
-                        won = (pointers[1] + origin + offset * self.channels).load(strip.lanes)
+                        place = self._source(strip, pointers[1] + origin, offset, neutral)[0]
+                        won = place.load(strip.lanes)
                         total = total + won.equals(by_tap[tap]).select(value, 0)
                     else:
                         if winners:
                             takes = (value > total) | (winners[pixel].value < 0)
+                            takes = takes if is_real is True else takes & is_real
                             winners[pixel].value = takes.select(by_tap[tap], winners[pixel].value)
                         total = total.at_least(value)
                     totals[pixel].value = total
@@ -281,8 +340,8 @@ class SlidingKernel(_Sliding):
 
 
 def depthwise_splits(machine: Machine, images: int, window: Window, channels: int) -> int:
-    rows = images * math.prod(window.outputs[:-1])
-    cycles = images * math.prod(window.outputs) * window.tap_count * channels / 12
+    rows = nominal(images * math.prod(window.outputs[:-1]))
+    cycles = nominal(images * math.prod(window.outputs) * channels) * window.tap_count / 12
     return machine.task_count(cycles, min(2 * machine.threads, divide_up(rows, 4)))
 
 
@@ -313,12 +372,17 @@ class DepthwiseGradientKernel(_Sliding):
             self._prefetch(strip, x, produced=False)
             self._prefetch(strip, y, produced=True)
             first = y + (strip.pixel * self.channels + strip.channel)
-            factors = [(first + n * self.channels).load(strip.lanes) for n in range(strip.count)]
+            zeros, factors = self._neutral(code, strip, 0), []
+            for pixel in range(strip.count):
+                place = first + pixel * self.channels
+                if strip.room is not None and zeros is not None:
+                    place = place.if_else(strip.room > pixel, zeros)
+                factors.append(place.load(strip.lanes))
             for origin, first_tap in self._listed(code, table, strip):
                 line, totals = x + origin, result + (first_tap * self.channels + strip.channel)
                 sums: dict[int, Vector] = {}
                 for offset, uses in strip.pattern:
-                    value = (line + offset * self.channels).load(strip.lanes)
+                    value = self._source(strip, line, offset, zeros)[0].load(strip.lanes)
                     for pixel, tap in uses:
                         factor = factors[pixel]
                         sums[tap] = (

@@ -25,6 +25,7 @@ from shohin.backend.kernels.formula import Epilogue, Formula
 from shohin.backend.kernels.kernel import Kernel, divide_up, even_size, round_up, share
 from shohin.backend.kernels.tile import Ahead, Tile, odd_lines, tile_rows
 from shohin.ir.dtypes import FLOAT32
+from shohin.ir.extents import bounds, is_free, least, most
 from shohin.ir.window import Window
 from shohin.specs import Array, DType
 
@@ -71,6 +72,8 @@ def _from_points(m: Sequence[Vector]) -> list[Vector]:
 class WinogradKernel(Kernel):
     """Pointers: x, the packed filters, a row of zeros, then the epilogue's."""
 
+    takes_extents = True
+
     order: int
     images: int
     window: Window
@@ -103,13 +106,25 @@ class WinogradKernel(Kernel):
         cells, target = math.prod(self._grid), self.machine.target
         fitting = target.level2_bytes // 2 // (self._side**2 * self.depth * 4)
         # Each band reads all the filters, which takes longer than multiplying under some 24 cells.
-        bands = divide_up(cells, min(max(fitting, 32), 48))
+        longest = min(max(fitting, 32), 48)
+        if is_free(cells):
+            height = tile_rows(target, FLOAT32, 48, self.width)
+            longest = round_up(longest, height)
+            bands = divide_up(cells, longest)
+            bands = most(bands, least(round_up(bands, self.machine.threads), cells // 24))
+            return least(round_up(divide_up(cells, bands), height), longest), height
+        bands = divide_up(cells, longest)
         if bands > 1:
             bands = (
                 round_up(bands, self.machine.threads) if cells >= 24 * self.machine.threads else 1
             )
         height = tile_rows(target, FLOAT32, divide_up(cells, bands), self.width)
         return round_up(divide_up(cells, bands), height), height
+
+    @property
+    def _room(self) -> int:
+        """The most cells that a band may have."""
+        return bounds(self._band[0])[1]
 
     @property
     def _panels(self) -> int:
@@ -124,7 +139,7 @@ class WinogradKernel(Kernel):
         """Bands, and ranges of panels. Each range transforms the band again, so they are few."""
         bands = divide_up(math.prod(self._grid), self._band[0])
         parts = divide_up(self.machine.threads, bands)
-        return [bands, min(parts, divide_up(self._panels, self._group))]
+        return [bands, least(parts, divide_up(self._panels, self._group))]
 
     @property
     def tasks(self) -> int:
@@ -133,7 +148,7 @@ class WinogradKernel(Kernel):
     @property
     def _point_strides(self) -> tuple[int, int]:
         """Between the points of the patches, and of the products."""
-        band = self._band[0]
+        band = self._room
         return odd_lines(band * self._cell_stride), odd_lines(band * self._group * self.width)
 
     @property
@@ -207,7 +222,7 @@ class WinogradKernel(Kernel):
         group: Index,
         count: Index,
     ) -> None:
-        (size, height), points = self._band, self._side**2
+        size, height, points = self._room, self._band[1], self._side**2
         piece, stride = self.depth * self.width, self._group * self.width
         pace = divide_up(self.width * 4, size // height)
         first = group * self._group
@@ -256,6 +271,7 @@ class WinogradKernel(Kernel):
                 ]
                 pixel = (image * height + top + down) * width + left
                 rows = epilogue.along(pixel, first_column + column, order)
+                certain = 1 if is_free(width % order) else width % order or order
                 for step, value in enumerate(_from_points(values)):
-                    with code.when(step < (width % order or order) or left + step < width):
+                    with code.when(step < certain or left + step < width):
                         epilogue.finish(rows[step], value)

@@ -7,10 +7,14 @@ evicts those that it overlaps, and reading one that was evicted is the fault.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 
+from shohin.backend.plan.arena import Arena
 from shohin.backend.plan.steps import Access, Jump, Schedule, Step
-from shohin.backend.plan.views import Buffer
+from shohin.backend.plan.views import Buffer, View
+from shohin.ir.extents import value_at
 
 Address = Callable[[Buffer], tuple[Buffer | None, int]]
 
@@ -66,6 +70,42 @@ def _check_step(number: int, step: Step, address: Address) -> None:
             )
             if other.writes or not (same and write.by_position and other.by_position):
                 raise PlanError(f"step {number} overwrites one of its own operands")
+
+
+def _for_call(schedule: Schedule, symbols: Sequence[int]) -> tuple[Schedule, dict[Buffer, Buffer]]:
+    """The schedule with every size an integer, and the buffer that each new one stands for."""
+
+    @cache
+    def value(number: int) -> int:
+        return value_at(number, symbols)
+
+    @cache
+    def buffer(free: Buffer) -> Buffer:
+        fixed = replace(free, bytes=value(free.bytes)) if free.in_arena else free
+        originals[fixed] = free
+        return fixed
+
+    def access(free: Access) -> Access:
+        runs = tuple((value(extent), value(stride)) for extent, stride in free.view.runs)
+        view = View(buffer(free.buffer), free.view.dtype, runs, value(free.view.offset))
+        return replace(free, view=view)
+
+    originals: dict[Buffer, Buffer] = {}
+    steps = [
+        replace(step, accesses=list(map(access, step.accesses))) if step.accesses else step
+        for step in schedule.steps
+    ]
+    ports = (list(map(buffer, each)) for each in (schedule.inputs, schedule.outputs))
+    return Schedule(steps, *ports), originals
+
+
+def check_call(schedule: Schedule, arena: Arena, symbols: Sequence[int] = ()) -> None:
+    """Check a plan, at these values of its symbols if it has any."""
+    if not symbols:
+        check(schedule, arena.address, arena.size)
+        return
+    (schedule, originals), arena = _for_call(schedule, symbols), arena.at(symbols)
+    check(schedule, lambda buffer: arena.address(originals[buffer]), arena.size)
 
 
 def check(schedule: Schedule, address: Address, arena_bytes: int) -> None:

@@ -32,6 +32,7 @@ from shohin.backend.plan.views import (
     views_of,
     whole_view,
 )
+from shohin.ir.extents import is_free, nominal, typical
 from shohin.runtime.abi import ALIGNMENT
 from shohin.specs import dtype_named
 
@@ -129,7 +130,8 @@ class Group:
         if self.anchor is None:
             return can_walk_together(views.union(self.sources, self.assignments))
         rows, columns = self.anchor.rows, self.anchor.columns
-        if columns < _FEW_COLUMNS < rows // 256 and isinstance(expression, Pending):
+        is_narrow = not is_free(columns) and columns < _FEW_COLUMNS < nominal(rows) // 256
+        if is_narrow and isinstance(expression, Pending):
             return False  # A map would fill its lanes, where this epilogue could not.
         # A map transposes better than an epilogue does, a lane at a time.
         return all(
@@ -170,7 +172,7 @@ def in_source_order(destination: View, source: View) -> tuple[View, View]:
     target_strides, source_strides = (
         layout.strides(v.runs, shape) or () for v in (destination, source)
     )
-    order = sorted(range(len(shape)), key=lambda axis: -source_strides[axis])
+    order = sorted(range(len(shape)), key=lambda axis: -typical(source_strides[axis]))
 
     def reordered(view: View, strides: Sequence[int]) -> View:
         return replace(view, runs=layout.coalesce((shape[axis], strides[axis]) for axis in order))

@@ -52,7 +52,7 @@ def _pixels(operands: Operands, x: Value, merged: bool) -> tuple[View, tuple[int
     """An image with contiguous channels (and pixels, if `merged`), and its other strides."""
     view = operands.view(x)
     strides = layout.strides(view.runs, x.shape)
-    if strides is None or (x.shape[-1] > 1 and strides[-1] != 1) or (merged and not view.is_dense):
+    if strides is None or (x.shape[-1] != 1 and strides[-1] != 1) or (merged and not view.is_dense):
         view = operands.dense(x)
         strides = layout.strides(view.runs, x.shape)
     assert strides is not None
@@ -60,6 +60,7 @@ def _pixels(operands: Operands, x: Value, merged: bool) -> tuple[View, tuple[int
 
 
 def _zeros(count: int, dtype: DType) -> View:
+    count = int(count)
     return whole_view(Buffer(count * dtype.itemsize, "weights", np.zeros(count, dtype)), dtype)
 
 

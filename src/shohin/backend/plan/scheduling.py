@@ -22,7 +22,7 @@ from shohin.backend.kernels.sliding import DepthwiseGradientKernel
 from shohin.backend.plan import fusion
 from shohin.backend.plan.fusion import Anchor, FormulaBuilder, Group
 from shohin.backend.plan.launches import DepthwiseGradient, Launch
-from shohin.backend.plan.steps import Access, Jump, Label, Run, Schedule, Step
+from shohin.backend.plan.steps import Access, Jump, Label, Pause, Run, Schedule, Step
 from shohin.backend.plan.unfused import Unfused
 from shohin.backend.plan.views import (
     Buffer,
@@ -36,9 +36,21 @@ from shohin.backend.plan.views import (
     views_of,
     whole_view,
 )
+from shohin.ir import extents
 from shohin.ir.control import If, While
-from shohin.ir.core import Constant, Input, Node, Value, Variable, without_repeats
-from shohin.ir.elementwise import Elementwise, Iota
+from shohin.ir.core import (
+    Constant,
+    Input,
+    Measured,
+    Node,
+    Settle,
+    Value,
+    Variable,
+    origin,
+    without_repeats,
+)
+from shohin.ir.dtypes import INT64
+from shohin.ir.elementwise import Cast, Elementwise, Iota
 from shohin.ir.graphs import Graph
 from shohin.ir.indexing import CheckIndex, Scatter
 from shohin.ir.movement import Barrier, Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -47,7 +59,13 @@ from shohin.specs import Shape
 
 
 def schedule(graph: Graph, machine: Machine) -> Schedule:
-    return _Scheduler(machine).run(graph)
+    with extents.judged_by(None):
+        scheduled = _Scheduler(machine).run(graph)
+    for step in (each for each in scheduled.steps if isinstance(each, Run)):
+        if not step.kernel.takes_extents and extents.holds_extents(step.kernel):
+            with origin("".join(step.origins[:1])):
+                raise extents.Defeated(*extents.extents_in(step.kernel))
+    return scheduled
 
 
 def _kind(value: Value) -> str:
@@ -112,7 +130,8 @@ class _Scheduler:
                 # Straight into the result, so that a cache that later steps read is never moved.
                 self._plain_kernel(node, wanted[node.output].pop())
             else:
-                self._node(node)
+                with origin(node.origin):
+                    self._node(node)
             for value in node.outputs:
                 destinations = wanted.get(value, [])
                 if uses[value] + len(destinations) > 1 and isinstance(
@@ -143,6 +162,11 @@ class _Scheduler:
                 uniform = compact.size == 1 or array.size == 0
                 first = compact.reshape(()) if compact.size == 1 else 0
                 result = literal(first, array.dtype) if uniform else constant_view(array)
+            case Measured():
+                result = self._measured(node, operation)
+            case Settle(symbol):
+                result = self.dense(inputs[0])
+                self._append(Pause([Access(result)], symbol))
             case Variable(_, name):
                 result = self._variable(name, node.output)
             case Iota():
@@ -154,7 +178,7 @@ class _Scheduler:
                 _buffer(result).last_writer = len(self._entries)
                 self._entries.append(Label())  # Stands for a writer that nothing can join.
             case Transpose(order):
-                long_axes = [axis for axis in order if inputs[0].shape[axis] > 1]
+                long_axes = [axis for axis in order if inputs[0].shape[axis] != 1]
                 result = self._expressions[inputs[0]]
                 if long_axes != sorted(long_axes):
                     result = self._viewed(inputs[0], lambda v: v.transposed(inputs[0].shape, order))
@@ -291,10 +315,24 @@ class _Scheduler:
             result = build()
         return result
 
+    def _measured(self, node: Node, operation: Measured) -> Expression:
+        dtype, count = node.output.dtype, len(operation.numbers)
+
+        def element(number: int) -> Expression:
+            counter = View(None, INT64, (), number)
+            return counter if dtype == INT64 else pending(Cast(dtype), [counter], node.origin)
+
+        if count < 2:
+            return element(operation.numbers[0]) if count else literal(0, dtype)
+        result = self._fresh(node.output)
+        for place, number in enumerate(operation.numbers):
+            self._assign(_part(result, (count,), (place,), (1,), (1,)), element(number))
+        return result
+
     def _pad(self, node: Node, pad: Pad) -> View:
         (x,), result = node.inputs, self._fresh(node.output)
         fill, after = literal(pad.fill, x.dtype), -1
-        if set(pad.steps) != {1} or 2 * x.size < result.size:
+        if set(pad.steps) != {1} or 2 * extents.nominal(x.size) < extents.nominal(result.size):
             self._assign(result, fill)
             after = len(self._entries) - 1
         else:
@@ -311,7 +349,7 @@ class _Scheduler:
         return result
 
     def _reduction(self, x: Value, operation: Reduce) -> Anchor:
-        long_axes = [(axis in operation.axes, n) for axis, n in enumerate(x.shape) if n > 1]
+        long_axes = [(axis in operation.axes, n) for axis, n in enumerate(x.shape) if n != 1]
         merged = [
             (reduced, math.prod(extent for _, extent in run))
             for reduced, run in itertools.groupby(long_axes, lambda pair: pair[0])

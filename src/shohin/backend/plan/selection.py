@@ -31,6 +31,7 @@ from shohin.ir.contraction import (
 )
 from shohin.ir.core import Node, Primitive, TensorType, Value, apply
 from shohin.ir.dtypes import FLOAT32, INT16, INT32, is_float
+from shohin.ir.extents import is_free, nominal
 from shohin.ir.movement import Transpose
 from shohin.ir.pooling import Pool, PoolGradient
 from shohin.ir.reduction import Reduce
@@ -38,6 +39,7 @@ from shohin.ir.window import Slide, Window
 
 _FEW_CHANNELS = 8  # Below this, a tap is too little work to be worth its own addresses.
 _SMALL_CONVOLUTION = 2**20  # Products. Fewer are so quick that they may as well be exact.
+_FREE_COLUMNS = 32  # To pack a free number for: a wider panel would often be mostly padding.
 _LONG_REDUCTION = 32768  # Elements: fewer are not worth a second step.
 
 
@@ -85,7 +87,10 @@ class Selection:
             case ConvFilterGradient(window, groups):
                 return self._filter_gradient(inputs[0], inputs[1], window, groups)
             case Pool(function, window):
-                whole = all(a == Slide(a.inputs, 1, a.inputs, a.stride) for a in window.axes)
+                whole = all(
+                    (a.outputs, a.size, a.dilation, a.before) == (1, a.inputs, 1, 0)
+                    for a in window.axes
+                )
                 if whole and function == "add":
                     return ops.reduce(function, inputs[0], range(1, inputs[0].rank - 1), keep=True)
                 result = Node(operation, inputs).output.type
@@ -128,13 +133,14 @@ class Selection:
             and a.operation == Transpose((1, 0))
             and b.array is None
             and is_float(a.dtype)
+            and not is_free(a.shape[0], b.shape[1])
         ):
             # A dense layer's weight gradient. This kernel packs bands, where a matmul packs all b.
             x, y = (ops.expand_axis(each, 0) for each in (a.node.inputs[0], b))
             window = Window((Slide(b.shape[0], b.shape[0], 1),))
             return ops.reshape(self._filter_gradient(x, y, window, 1), result.shape)
         target = self.machine.target
-        few = a.shape[-2] <= target.lanes(a.dtype) < b.shape[-1] // 8
+        few = nominal(a.shape[-2]) <= target.lanes(a.dtype) < nominal(b.shape[-1]) // 8
         if few and a.array is None and b.array is None and is_float(a.dtype):
             # Packing b would cost more than the product, so pack a: (a b)' = b' a'.
             flipped = self._packed_matmul(*(ops.move_axis(each, -1, -2) for each in (b, a)))
@@ -147,7 +153,8 @@ class Selection:
 
     def _packed_matmul(self, a: Value, b: Value) -> Value:
         result, target = Node(Matmul(), (a, b)).output.type, self.machine.target
-        width = panel_width(target, a.dtype, b.shape[-1], 1 if a.shape[-2] == 1 else None)
+        columns = _FREE_COLUMNS if is_free(b.shape[-1]) else b.shape[-1]
+        width = panel_width(target, a.dtype, columns, 1 if a.shape[-2] == 1 else None)
         a = _pad_axis(a, -1, target.products_per_lane(a.dtype))
         packed = self._pack(b, b.rank - 2, width)
         halves = a.shape[-2] == 1 and b.dtype == INT16 and width % (2 * target.lanes(INT32)) == 0
@@ -230,14 +237,15 @@ class Selection:
         depth, columns = filters.shape[-2:]
         if not (self.winograd and plain and len(window.axes) == 2 and x.dtype == FLOAT32):
             return 0
-        products = x.shape[0] * math.prod(window.outputs) * filters.size
+        images, outputs = nominal(x.shape[0]), list(map(nominal, window.outputs))
+        products = images * math.prod(outputs) * filters.size
         if min(depth, columns) < _FEW_CHANNELS or products < _SMALL_CONVOLUTION:
             return 0
         lanes = self.machine.target.lanes(FLOAT32)
         vectors = depth * divide_up(columns, lanes)  # Of one tap of the filters.
 
         def cycles(order: int) -> float:
-            cells = x.shape[0] * math.prod(divide_up(n, order or 1) for n in window.outputs)
+            cells = images * math.prod(divide_up(n, order or 1) for n in outputs)
             points = (order + 2) ** 2 if order else 9
             # Filters come from memory at about 6 bytes a cycle, partly behind the arithmetic.
             arithmetic, fetching = cells * points * vectors / 2, points * vectors * lanes * 4 / 6
@@ -283,15 +291,22 @@ class Selection:
         first, last = operation.axes[0], operation.axes[-1]
         length = math.prod(x.shape[first : last + 1])
         kept = math.prod(n for axis, n in enumerate(x.shape) if axis not in operation.axes)
-        if kept * length != x.size or x.size < _LONG_REDUCTION:
+        if kept * length != x.size or nominal(x.size) < _LONG_REDUCTION:
             return None
+        if is_free(length):
+            # No number of parts surely divides it, but its first axis does.
+            if first == last:
+                return None
+            partial = ops.reduce(operation.function, x, operation.axes[1:], keep=True)
+            return ops.reduce(operation.function, partial, first, keep=True)
         columns = result_columns(x.shape, operation.axes)
         rows = kept // columns
-        if rows >= 8 and length * columns < _LONG_REDUCTION * 4:
+        typical = nominal(columns)
+        if nominal(rows) >= 8 and length * typical < _LONG_REDUCTION * 4:
             return None
         # A part should be read once from the cache that it fits, however many columns it has.
-        shortest = 16 if columns >= 256 else 64  # A processor prefetches only so many rows at once.
-        most = min(length // shortest, length * columns // (_LONG_REDUCTION // 4))
+        shortest = 16 if typical >= 256 else 64  # A processor prefetches only so many rows at once.
+        most = min(length // shortest, length * typical // (_LONG_REDUCTION // 4))
         parts = max((n for n in range(1, min(most, 1024) + 1) if length % n == 0), default=1)
         if parts == 1:
             return None

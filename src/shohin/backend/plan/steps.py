@@ -48,6 +48,13 @@ class Jump:
     accesses: Sequence[Access] = ()
 
 
+@dataclass(eq=False)
+class Pause(Label):
+    """Reads the value of a symbol, after which the sizes that depend on it are worked out."""
+
+    symbol: int = 0
+
+
 Step: TypeAlias = Run | Label | Jump
 
 
