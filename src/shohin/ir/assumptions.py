@@ -50,13 +50,23 @@ class Assumptions:
         floor = -(constant // common)
         self._floors[terms] = max(floor, self._floors.get(terms, floor))
 
+    def _is_above(self, extent: Extent, floor: int) -> bool:
+        """Whether this follows from every atom being 1 at least, which spares many conditions."""
+        return sum(factor for _, factor in extent.terms) >= floor and all(
+            factor > 0 and (atom.bounds[0] > 0 or self._floors.get((((atom,), 1),), 0) > 0)
+            for atoms, factor in extent.terms
+            for atom in atoms
+        )
+
     def is_natural(self, extent: Extent) -> bool:
+        if self._is_above(extent, 0):
+            return True
         answer = extents.value_at(extent, self.values) >= 0
         self._require_natural(extent if answer else -1 - extent)
         return answer
 
     def is_zero(self, extent: Extent) -> bool:
-        if not self._is_reading:
+        if not self._is_reading or self._is_above(extent, 1):
             return False
         if extents.value_at(extent, self.values):
             self._require_natural(abs(extent) - 1)

@@ -68,8 +68,9 @@ def whole_numbers(value: Value) -> Array | None:
 def _meaning(node: Node, arrays: Sequence[Array]) -> Any:
     operation, is_real = node.operation, node.inputs[0].dtype.kind == "f"
     match operation:
-        case Map("divide" | "remainder") if is_real:
-            return None
+        case Map("divide") if is_real:
+            quotients = np.asarray(np.frompyfunc(extents.exactly, 2, 1)(*arrays), object)
+            return None if any(each is None for each in quotients.flat) else quotients
         case Map(function) if function in _FUNCTIONS:
             return np.frompyfunc(_FUNCTIONS[function], len(arrays), 1)(*arrays)
         case Select():

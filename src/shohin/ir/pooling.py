@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
 from shohin.ir.core import Node, Primitive, TensorType, Value, apply, constant
 from shohin.ir.dtypes import INT32, INT64, extremes, is_float
-from shohin.ir.elementwise import cast, widen
-from shohin.ir.indexing import gather
+from shohin.ir.elementwise import cast, elementwise, widen
+from shohin.ir.extents import holds_extents
+from shohin.ir.indexing import arange, gather
+from shohin.ir.movement import along_axis, expand_axis, reshape
+from shohin.ir.reduction import reduce_sum
 from shohin.ir.shapes import require
 from shohin.ir.window import Window
 from shohin.runtime import limits
@@ -95,10 +98,10 @@ def max_pool_positions(x: Value, window: Window) -> list[Value]:
     taps = np.indices(window.size, np.int64).reshape(len(window.axes), -1)
     positions = []
     for number, axis in enumerate(window.axes):
-        starts = np.arange(axis.outputs, dtype=np.int64) * axis.stride - axis.before
-        starts = starts.reshape(-1, *[1] * (len(window.axes) - number))
+        starts = arange(axis.outputs) * axis.stride - axis.before
+        starts = reshape(starts, (axis.outputs, *[1] * (len(window.axes) - number)))
         offsets = gather(constant(taps[number] * axis.dilation), winners, check=False)
-        positions.append((offsets + constant(starts)) * inside)
+        positions.append((offsets + starts) * inside)
     return positions
 
 
@@ -119,12 +122,31 @@ def window_counts(window: Window, counted_pads: Sequence[tuple[int, int]] | None
     return np.asarray(reduce(np.multiply.outer, counts))[..., None]
 
 
+def _free_counts(window: Window, counted_pads: Sequence[tuple[int, int]] | None) -> Value:
+    """`window_counts`, as each call computes them."""
+    counts, pads = constant(1, INT64), counted_pads or [(0, 0)] * len(window.axes)
+    for number, (axis, (before, after)) in enumerate(zip(window.axes, pads, strict=True)):
+        if not replace(
+            axis, inputs=axis.inputs + before + after, before=axis.before - before
+        ).is_padded:
+            counts = counts * axis.size
+            continue
+        starts = expand_axis(arange(axis.outputs) * axis.stride - axis.before, 1)
+        cells = starts + arange(axis.size) * axis.dilation
+        inside = cast((cells >= -before) & (cells < axis.inputs + after), INT64)
+        counts = counts * along_axis(reduce_sum(inside, 1), number, len(window.axes) + 1)
+    return counts
+
+
 def average_pool(
     x: Value, window: Window, counted_pads: Sequence[tuple[int, int]] | None = None
 ) -> Value:
     """The mean of floats. Padding counts towards the divisor only as far as `counted_pads`."""
     require(is_float(x.dtype), f"cannot average {x.dtype}")
     total = sum_pool(widen(x), window)
+    if holds_extents(window):
+        divisors = elementwise("maximum", _free_counts(window, counted_pads), 1)
+        return cast(total / cast(divisors, total.dtype), x.dtype)
     counts = np.maximum(window_counts(window, counted_pads), 1)
     if counts.size and np.all(counts == counts.flat[0]):
         counts = counts.flat[0]

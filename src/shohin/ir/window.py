@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shohin.ir.extents import as_extent, surely
+from shohin.ir.extents import as_extent, most, surely
 from shohin.ir.shapes import require
 from shohin.specs import Shape
 
@@ -116,9 +116,10 @@ def window(
     for extent, taps, stride, dilation, (before, after) in zip(
         inputs, size, strides, dilations, pads, strict=True
     ):
+        taps, stride, dilation = int(taps), int(stride), int(dilation)
         span = Slide(extent, 0, taps, stride, dilation).span
         if isinstance(padding, str):
-            total = max((-(-extent // stride) - 1) * stride + span - extent, 0)
+            total = most((-(-extent // stride) - 1) * stride + span - extent, 0)
             before = total // 2 if padding == "same_upper" else total - total // 2
             after = total - before
         room = extent + before + after - span

@@ -10,7 +10,9 @@ import numpy as np
 from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.ir.core import Operand, Value
-from shohin.ir.dtypes import INT64
+from shohin.ir.dtypes import FLOAT64, INT64, is_float
+from shohin.ir.extents import Defeated, is_free, nominal, same
+from shohin.ir.movement import slice_lattice
 from shohin.ir.shapes import normal_axis, replaced, require
 from shohin.runtime import limits
 from shohin.specs import Array
@@ -29,6 +31,21 @@ def _padding_sources(mode: str, positions: Array, extent: int) -> Array:
     return np.where(phases < extent, phases, period - phases - (mode == "symmetric"))
 
 
+def _margins(x: Value, axis: int, before: int, after: int, mode: str) -> list[Value]:
+    """What goes before and after a free axis. Each is one slice, so it is no longer than that."""
+    extent, skipped = x.shape[axis], int(mode == "reflect")
+    if mode == "edge":
+        ends = ops.slice_axis(x, axis, 0, 1), ops.slice_axis(x, axis, extent - 1, extent)
+        sizes = (replaced(x.shape, axis, count) for count in (before, after))
+        return list(map(ops.broadcast, ends, sizes))
+    if before + skipped > extent or after + skipped > extent:
+        raise Defeated(extent, before, after)
+    head, tail = (after, before) if mode == "wrap" else (before, after)
+    first = ops.slice_axis(x, axis, skipped, skipped + head)
+    last = ops.slice_axis(x, axis, extent - skipped - tail, extent - skipped)
+    return [last, first] if mode == "wrap" else [ops.flip(first, axis), ops.flip(last, axis)]
+
+
 def pad(x: Value, pads: Pads, mode: str = "constant", fill: Operand = 0) -> Value:
     """numpy.pad, by "constant", "edge", "reflect", "symmetric" or "wrap".
 
@@ -44,10 +61,13 @@ def pad(x: Value, pads: Pads, mode: str = "constant", fill: Operand = 0) -> Valu
             return ops.pad_constant(x, pads, fill.array.item())
         inside = ops.pad_constant(ops.full(x.shape, True, bool), pads, False)
         return ops.where(inside, ops.pad_constant(x, pads), fill)
-    x = ops.pad_constant(x, [(min(before, 0), min(after, 0)) for before, after in pads])
+    x = ops.pad_constant(x, [(min(0, before), min(0, after)) for before, after in pads])
     for axis, (before, after) in enumerate(pads):
         extent = x.shape[axis]
-        if before > 0 or after > 0:
+        if is_free(extent, before, after) and not same((before, after), (0, 0)):
+            first, last = _margins(x, axis, max(before, 0), max(after, 0), mode)
+            x = ops.concat([first, x, last], axis)
+        elif before > 0 or after > 0:
             require(extent > 0, f"cannot pad an empty axis by {mode}")
             require(max(before, after) < 2**31, f"cannot pad by {max(before, after)}")
             limits.require(_TABLE_BYTES * (before + extent + after), "the table of positions")
@@ -117,7 +137,7 @@ def _require_blocks(x: Value, blocks: Sequence[int], pads: Pads) -> None:
     require(
         len(blocks) == len(pads) < x.rank
         and min(blocks, default=1) > 0
-        and all(min(pair) >= 0 for pair in pads),
+        and all(each >= 0 for pair in pads for each in pair),
         f"blocks {list(blocks)} with margins {list(pads)} do not fit {list(x.shape)}",
     )
 
@@ -180,12 +200,13 @@ def strided_slice(
             extent = x.shape[len(slices)]
             begin = 0 if begin_mask >> entry & 1 else begin
             require(-extent <= begin < extent, f"index {begin} is outside an axis of {extent}")
-            slices.append(slice(begin % extent, begin % extent + 1))
+            begin = begin + extent if begin < 0 else begin
+            slices.append(slice(begin, begin + 1))
         else:
             require(step != 0, "a slice's step is zero")
             start = None if begin_mask >> entry & 1 else begin
             part = slice(start, None if end_mask >> entry & 1 else end, step)
-            shape.append(len(range(x.shape[len(slices)])[part]))
+            shape.append(slice_lattice(part, x.shape[len(slices)])[2])
             slices.append(part)
     return ops.reshape(ops.slice(x, slices), [*shape, *x.shape[len(slices) :]])
 
@@ -201,8 +222,8 @@ def one_hot(
     places = ops.expand_axis(ops.cast(indices, INT64), axis)
     if from_end:
         places = ops.where(places < 0, places + depth, places)
-    limits.require(depth * INT64.itemsize, "the table of classes")
-    classes = ops.along_axis(ops.constant(np.arange(depth, dtype=np.int64)), axis, places.rank)
+    limits.require(nominal(depth) * INT64.itemsize, "the table of classes")
+    classes = ops.along_axis(ops.arange(depth), axis, places.rank)
     return ops.where(ops.equal(places, classes), ops.reshape(on, ()), ops.reshape(off, ()))
 
 
@@ -210,7 +231,7 @@ def top_k(x: Value, count: int, axis: int = -1, largest: bool = True) -> tuple[V
     """The `count` best values, best first, and their int64 positions. Ties go to the first."""
     axis = normal_axis(axis, x.rank)
     require(0 <= count <= x.shape[axis], f"cannot take {count} of {x.shape[axis]} elements")
-    if count == 1 and largest:
+    if same(count, 1) and largest:
         positions = ops.arg_extreme("maximum", x, axis, keep=True)
     else:
         positions = ops.slice_axis(ops.argsort(x, axis, descending=largest), axis, 0, count)
@@ -218,10 +239,25 @@ def top_k(x: Value, count: int, axis: int = -1, largest: bool = True) -> tuple[V
     return ops.gather_elements(x, positions, axis), positions
 
 
+def range_length(first: Value, last: Value, step: Value) -> int:
+    """How many numbers lie from the scalar `first` up to `last`, `step` apart."""
+    require(step.array is None or step.array != 0, "its step is zero")
+    if step.array is not None and not is_float(first.dtype):
+        (length,) = ops.known_extents(ops.cast(last - first, INT64))
+        count = -(-length // int(step.array))
+    elif is_float(first.dtype):
+        distance, stride = (ops.cast(each, FLOAT64) for each in (last - first, step))
+        (count,) = ops.known_extents(ops.cast(ops.ceil(distance / stride), INT64))
+    else:
+        distance, stride = (ops.cast(each, INT64) for each in (first - last, step))
+        (count,) = ops.known_extents(-ops.floor_divide(distance, stride))
+    return count if count > 0 else 0
+
+
 def true_positions(mask: Value) -> Value:
     """The row-major positions of the elements that are not zero. Their count decides a shape."""
     positions, count = ops.compact(ops.not_equal(mask, 0))
-    return ops.slice_axis(positions, 0, 0, int(ops.known(count)))
+    return ops.slice_axis(positions, 0, 0, *ops.known_extents(count))
 
 
 def coordinates(positions: Value, shape: Sequence[int]) -> list[Value]:
@@ -234,7 +270,7 @@ def coordinates(positions: Value, shape: Sequence[int]) -> list[Value]:
 
 def reverse_sequence(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
     """Reverse the first `lengths[n]` steps of sample n, and leave the rest."""
-    steps = ops.constant(np.arange(x.shape[normal_axis(time_axis, x.rank)]), INT64)
+    steps = ops.arange(x.shape[normal_axis(time_axis, x.rank)])
     steps = ops.along_axis(steps, time_axis, x.rank)
     ends = ops.along_axis(ops.cast(lengths, INT64), batch_axis, x.rank)
     sources = ops.where(steps < ends, ends - 1 - steps, steps)

@@ -18,6 +18,7 @@ import numpy as np
 from shohin import ops
 from shohin.ir.core import Value
 from shohin.ir.dtypes import INT64
+from shohin.ir.extents import is_free
 from shohin.ir.shapes import normal_axis, require
 
 Activation = Callable[[Value], Value]
@@ -76,8 +77,8 @@ def _unroll(
     count, sequences = len(states), [projected]
     if lengths is not None:
         require(lengths.shape == (batch,), f"{lengths.type} is no length for each of {batch}")
-        if lengths.array is None or np.any(lengths.array < time):
-            steps = ops.constant(np.arange(time, dtype=np.int64).reshape(time, 1, 1))
+        if lengths.array is None or is_free(time) or np.any(lengths.array < time):
+            steps = ops.reshape(ops.arange(time), (time, 1, 1))
             sequences.append(steps < ops.reshape(ops.cast(lengths, INT64), (batch, 1)))
 
     def step(*arguments: Value) -> list[Value]:

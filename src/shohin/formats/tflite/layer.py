@@ -45,11 +45,11 @@ def _require_channels(value: Value, tensor: Tensor) -> None:
 
 
 def integers(value: Value, count: int | None = None) -> list[int]:
-    """The contents of a tensor that decides a shape."""
+    """The contents of a tensor that decides a shape. Some may be free."""
     require(is_integer(value.dtype), f"expected integers, found {value.dtype}")
     require(count in (None, value.size), f"expected {count} integers, found {value.size}")
     require(value.size <= 2**16, f"{value.size} integers are too many for a shape")
-    return ops.known_integers(value)
+    return ops.known_extents(value)
 
 
 def integer(value: Value) -> int:

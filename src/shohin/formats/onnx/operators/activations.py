@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
-
 from shohin import ops
 from shohin.errors import UnsupportedError
 from shohin.formats.onnx.lowering import Context
@@ -115,7 +113,7 @@ def named(name: str) -> Operator:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    positions = ops.along_axis(ops.constant(np.arange(x.shape[axis])), axis, x.rank)
+    positions = ops.along_axis(ops.arange(x.shape[axis]), axis, x.rank)
     return ops.cast(ops.equal(ops.arg_extreme("maximum", x, axis, keep=True), positions), x.dtype)
 
 

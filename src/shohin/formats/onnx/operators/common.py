@@ -40,6 +40,11 @@ def known_integer(x: Value) -> int:
     return int(ops.known(scalar(x)))
 
 
+def known_extent(x: Value) -> int:
+    """A size, which may be free."""
+    return ops.known_extents(ops.cast(scalar(x), "int64"))[0]
+
+
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     normal = [normal_axis(axis, rank) for axis in axes]
     require(len(set(normal)) == len(normal), f"the axes {list(axes)} name one axis twice")

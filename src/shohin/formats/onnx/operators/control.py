@@ -14,11 +14,12 @@ import numpy as np
 from shohin import ops
 from shohin.errors import ShohinError, UnsupportedError
 from shohin.formats.onnx.lowering import Context, Item, tensors_only
-from shohin.formats.onnx.operators.common import known_integer, scalar
+from shohin.formats.onnx.operators.common import known_extent, known_integer, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.syntax import Body
-from shohin.ir.core import Value
+from shohin.ir.core import Measured, Value
 from shohin.ir.dtypes import INT64, is_float
+from shohin.ir.extents import surely
 from shohin.ir.graphs import ancestors
 from shohin.ir.shapes import require
 from shohin.ops.counting import counted_loop
@@ -36,7 +37,7 @@ def _fixed(items: Sequence[Item]) -> list[Value]:
 
 
 def _is_data(value: Value) -> bool:
-    return value.size > 1 or is_float(value.dtype)
+    return not surely(value.size, 1) or is_float(value.dtype)
 
 
 def _is_setting(condition: Value) -> bool:
@@ -130,12 +131,14 @@ def loop(
     most, starts = map(scalar, tensors_only(given, "the trip count and the condition"))
     limit = ops.where(starts, ops.maximum(most, 0), 0)
     forms = _Loop(body, initial, context)
-    if limit.array is not None and limit.array < _ENDLESS:
+    if isinstance(limit.operation, Measured) or (
+        limit.array is not None and limit.array < _ENDLESS
+    ):
         with suppress(UnsupportedError):
-            return tuple(forms.scanned(int(limit.array), must_continue=True))
+            return tuple(forms.scanned(known_extent(limit), must_continue=True))
     with suppress(UnsupportedError):
         count, *last = forms.repeated(limit)
-        return tuple(forms.scanned(known_integer(count)) if forms.stacks else last)
+        return tuple(forms.scanned(known_extent(count)) if forms.stacks else last)
     return tuple(forms.unrolled(known_integer(limit)))
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Literal
 
 from shohin import ops
-from shohin.formats.onnx.operators.common import known_integer, places_along
+from shohin.formats.onnx.operators.common import known_extent, places_along
 from shohin.formats.onnx.registry import operator
-from shohin.ir.core import Value
+from shohin.ir.core import Measured, Value
 from shohin.ir.dtypes import INT64, compute_type, is_float
+from shohin.ir.extents import same
 from shohin.ir.shapes import normal_axis, replaced, require
 from shohin.ops import rearrange
 
@@ -19,9 +20,10 @@ _FUNCTIONS = {"none": "replace", "mul": "multiply", "max": "maximum", "min": "mi
 
 @operator("Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    if indices.array is not None and indices.size == 1 and x.array is None:
+    is_known = indices.array is not None or isinstance(indices.operation, Measured)
+    if is_known and same(indices.size, 1) and x.array is None:
         axis = normal_axis(axis, x.rank)
-        (index,) = ops.known_integers(ops.check_index(indices, x.shape[axis]))
+        (index,) = ops.known_extents(ops.check_index(indices, x.shape[axis]))
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
         return ops.reshape(ops.slice_axis(x, axis, index, index + 1), shape)
     return ops.gather(x, indices, axis)
@@ -98,4 +100,4 @@ def reverse_sequence(
 @operator("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     off, on = ops.split(ops.reshape(values, [2]), 0, [1, 1])
-    return rearrange.one_hot(indices, known_integer(depth), on, off, axis, from_end=True)
+    return rearrange.one_hot(indices, known_extent(depth), on, off, axis, from_end=True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from shohin import ops
-from shohin.formats.onnx.operators.common import known_integer, real, root, widened
+from shohin.formats.onnx.operators.common import known_extent, known_integer, real, root, widened
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
 from shohin.ir.reduction import normal_axes
@@ -104,4 +104,4 @@ def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
     """The result is always sorted, which `sorted=0` allows."""
-    return rearrange.top_k(x, known_integer(k), axis, bool(largest))
+    return rearrange.top_k(x, known_extent(k), axis, bool(largest))

@@ -11,7 +11,7 @@ from shohin.formats.onnx.operators.common import distinct_axes
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
 from shohin.ir.shapes import require
-from shohin.ops.resize import Resampling, resize
+from shohin.ops.resize import Resampling, resize, scaled_size
 
 Coordinates = Literal[
     "half_pixel",
@@ -30,8 +30,7 @@ def _scaled(extents: list[int], scales: Value) -> tuple[list[int], list[float]]:
         len(factors) == len(extents) and all(0 < each < np.inf for each in factors),
         f"expected {len(extents)} positive scales, found {factors.tolist()}",
     )
-    # In float32, as the scales are: 0.7 of 10 is then 7, and not just short of it.
-    return [int(each) for each in factors * np.array(extents, np.float32)], factors.tolist()
+    return list(map(scaled_size, extents, factors)), factors.tolist()
 
 
 @operator("Upsample")
@@ -72,7 +71,7 @@ def resize_(
     if scales is not None:
         targets, factors = _scaled(extents, scales)
     if sizes is not None:
-        targets = ops.known_integers(sizes)
+        targets = ops.known_extents(sizes)
         if keep_aspect_ratio_policy != "stretch":
             choose = min if keep_aspect_ratio_policy == "not_larger" else max
             factor = choose(size / extent for size, extent in zip(targets, extents, strict=True))

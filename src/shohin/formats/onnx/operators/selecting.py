@@ -1,4 +1,4 @@
-"""Operators whose result's size depends on the data. Each splits the program where it counts."""
+"""Operators whose result's size depends on the data. Each pauses the program to count."""
 
 from __future__ import annotations
 
@@ -6,28 +6,30 @@ from typing import Literal
 
 from shohin import ops
 from shohin.formats.onnx.lowering import Context
-from shohin.formats.onnx.operators.common import known_integer, places_along, scalar
+from shohin.formats.onnx.operators.common import known_extent, places_along, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import BOOL, FLOAT32, INT64
 from shohin.ir.elementwise import Map
+from shohin.ir.extents import same
 from shohin.ir.shapes import require
 from shohin.ops import searching
 from shohin.ops.rearrange import coordinates
 
 
 def _true_count(mask: Value, counts: dict[Value, int]) -> int:
-    """Each question splits the program, and exporters index by one mask again and again."""
+    """Each question pauses the program, and exporters index by one mask again and again."""
     if mask.operation == Map("not") and mask.dtype == BOOL:
         return mask.size - _true_count(mask.node.inputs[0], counts)
     if mask not in counts:
-        counts[mask] = known_integer(ops.reduce_sum(ops.cast(ops.cast(mask, BOOL), INT64)))
+        counts[mask] = known_extent(ops.reduce_sum(ops.cast(ops.cast(mask, BOOL), INT64)))
     return counts[mask]
 
 
 def _true_positions(mask: Value, context: Context) -> Value:
     count = _true_count(mask, context.shared.true_counts)
-    if count in (0, mask.size):
+    if count <= 0 or same(count, mask.size):
+        count = count if count > 0 else 0
         return ops.iota([count])
     return ops.slice_axis(ops.compact(ops.cast(mask, BOOL))[0], 0, 0, count)
 

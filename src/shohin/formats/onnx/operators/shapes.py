@@ -13,7 +13,7 @@ from shohin.formats.onnx.operators.common import distinct_axes, scalar
 from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
 from shohin.ir.core import Value
-from shohin.ir.dtypes import FLOAT64, INT64, is_float
+from shohin.ir.extents import is_free
 from shohin.ir.shapes import broadcast_shape, normal_axis, require
 from shohin.ops import rearrange
 from shohin.specs import Array
@@ -44,7 +44,7 @@ def constant(
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
-    return ops.full(ops.known_integers(shape), fill, fill.dtype)
+    return ops.full(ops.known_extents(shape), fill, fill.dtype)
 
 
 @operator("Identity", takes_containers=True)
@@ -64,7 +64,7 @@ def size_of(x: Value) -> Value:
 
 @operator("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    target = ops.known_integers(shape)
+    target = ops.known_extents(shape)
     if not allowzero:
         require(0 not in target[x.rank :], f"{target} copies an axis that {x.type} lacks")
         target = [extent or x.shape[axis] for axis, extent in enumerate(target)]
@@ -104,12 +104,12 @@ def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
 
 @operator("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return ops.broadcast(x, broadcast_shape(x.shape, tuple(ops.known_integers(shape))))
+    return ops.broadcast(x, broadcast_shape(x.shape, tuple(ops.known_extents(shape))))
 
 
 @operator("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    return ops.tile(x, ops.known_integers(repeats))
+    return ops.tile(x, ops.known_extents(repeats))
 
 
 @operator("Concat")
@@ -128,7 +128,7 @@ def split(
 ) -> tuple[Value, ...]:
     count, extent = context.output_count, x.shape[normal_axis(axis, x.rank)]
     if split is not None:
-        return tuple(ops.split(x, axis, ops.known_integers(split)))
+        return tuple(ops.split(x, axis, ops.known_extents(split)))
     require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it names {count}")
     require(num_outputs or extent % count == 0, f"cannot split {extent} into {count} equal parts")
     size = -(-extent // count)
@@ -146,10 +146,12 @@ def slice_(
         "starts, ends, axes and steps must be of one length",
     )
     slices = [slice(None)] * x.rank
-    bounds = zip(ops.known_integers(starts), ops.known_integers(ends), strides, strict=True)
+    bounds = zip(ops.known_extents(starts), ops.known_extents(ends), strides, strict=True)
     for axis, (start, end, step) in zip(distinct_axes(listed, x.rank), bounds, strict=True):
         # Unlike Python, ONNX moves a backward slice that starts before the axis onto it.
-        slices[axis] = slice(max(start, -x.shape[axis]), end, step)
+        slices[axis] = slice(
+            start if start >= 0 or step > 0 else max(start, -x.shape[axis]), end, step
+        )
     return ops.slice(x, slices)
 
 
@@ -163,7 +165,7 @@ def pad(
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Value:
     listed = distinct_axes(ops.known_integers(axes), x.rank) if axes else range(x.rank)
-    amounts = ops.known_integers(pads)
+    amounts = ops.known_extents(pads)
     require(len(amounts) == 2 * len(listed), f"expected {2 * len(listed)} pads, found {amounts}")
     pairs = [(0, 0)] * x.rank
     for turn, axis in enumerate(listed):
@@ -184,14 +186,9 @@ def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "D
 @operator("Range")
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (ops.widen(scalar(each)) for each in (start, limit, delta))
-    if is_float(first.dtype):
-        steps = ops.ceil(ops.cast(last - first, FLOAT64) / ops.cast(step, FLOAT64))
-    else:
-        steps = -ops.floor_divide(*(ops.cast(each, INT64) for each in (first - last, step)))
-    if step.array is not None:
-        require(step.array != 0, "its step is zero")
-    count = max(int(ops.known(ops.cast(steps, INT64))), 0)
-    turns = ops.iota([count]) if count > _LONGEST_FOLDED_RANGE else ops.constant(np.arange(count))
+    count = rearrange.range_length(first, last, step)
+    is_long = not is_free(count) and count > _LONGEST_FOLDED_RANGE
+    turns = ops.iota([count]) if is_long else ops.arange(count)
     if first.dtype != start.dtype:
         first, step = (ops.cast(each, element_type(stash_type)) for each in (first, step))
     return ops.cast(first + ops.cast(turns, first.dtype) * step, start.dtype)

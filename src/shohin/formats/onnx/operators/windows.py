@@ -19,6 +19,7 @@ from shohin.formats.onnx.operators.common import (
 )
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
+from shohin.ir.extents import most
 from shohin.ir.shapes import require
 from shohin.ir.window import Padding, Slide, Window
 from shohin.runtime import limits
@@ -154,8 +155,8 @@ def max_pool(
     if not context.wants(1):
         return (y,)
     spatial = x.shape[2:]
-    planes = np.arange(x.shape[0] * x.shape[1]).reshape(x.shape[0], *[1] * len(spatial), x.shape[1])
-    indices = ops.constant(planes * math.prod(spatial), np.int64)
+    planes = ops.arange(x.shape[0] * x.shape[1]) * math.prod(spatial)
+    indices = ops.reshape(planes, (x.shape[0], *[1] * len(spatial), x.shape[1]))
     for axis, position in enumerate(ops.max_pool_positions(image, window)):
         step = math.prod(spatial[:axis] if storage_order else spatial[axis + 1 :])
         indices = indices + position * step
@@ -176,7 +177,7 @@ def max_unpool(
     axes = zip(x.shape[2:], kernel_shape, strides or [1] * rank, pad_pairs(pads, rank), strict=True)
     shape = (*x.shape[:2], *((n - 1) * step + taps - sum(pair) for n, taps, step, pair in axes))
     if output_shape is not None:
-        shape = tuple(ops.known_integers(output_shape))
+        shape = tuple(ops.known_extents(output_shape))
     return ops.reshape(ops.scatter(ops.full([math.prod(shape)], 0, x.dtype), indices, x), shape)
 
 
@@ -196,7 +197,7 @@ def average_pool(
     window = slide_over(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     counted = None
     if count_include_pad and auto_pad.startswith("SAME"):
-        counted = [(axis.before, max(axis.after, 0)) for axis in window.axes]
+        counted = [(axis.before, most(axis.after, 0)) for axis in window.axes]
     elif count_include_pad and auto_pad != "VALID":
         counted = pad_pairs(pads, x.rank - 2)
     return channels_first(ops.average_pool(image, window, counted))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from shohin.formats.openvino.operators.operands import (
 from shohin.formats.openvino.registry import Integers, operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import BOOL, FLOAT32
+from shohin.ir.extents import same
 from shohin.ir.shapes import normal_axis, require
 from shohin.ops import resize, sampling
 
@@ -25,7 +25,7 @@ Coordinates = Literal[
 ]
 Nearest = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
 PILLOW_CUBIC = -0.5  # OpenVINO uses it whatever cube_coeff says, and its converters rely on that.
-SCALE_SLACK = np.float32(1e-6)  # Added to a scale, so that 1/3 of 9 is not rounded down to 2.
+SCALE_SLACK = 1e-6  # Added to a scale, so that 1/3 of 9 is not rounded down to 2.
 
 
 def _padded(x: Value, begins: Integers, ends: Integers) -> Value:
@@ -33,27 +33,37 @@ def _padded(x: Value, begins: Integers, ends: Integers) -> Value:
     return ops.pad_constant(x, list(zip(begins, ends, strict=True)))
 
 
-def _nearest(x: Value, axis: int, size: int, scale: float, rule: str, rounding: Nearest) -> Value:
+def _nearest(
+    x: Value, axis: int, size: int, scale: float | None, rule: str, rounding: Nearest
+) -> Value:
     """Ties fall as they do in OpenVINO, which computes positions in float32."""
-    single = np.float32(scale)
-    positions = resize.source_positions(rule, x.shape[axis], size, single)  # type: ignore[arg-type]
     if rounding == "simple":
-        rounding = "ceil" if scale < 1 else "floor"
-    return resize.pick(x, axis, resize.ROUNDINGS[rounding](positions.astype(np.float64)))
+        rounding = "ceil" if (size < x.shape[axis] if scale is None else scale < 1) else "floor"
+
+    def indices(inputs: int, outputs: int) -> resize.Table:
+        positions = resize.source_positions(rule, inputs, outputs, scale, dtype=FLOAT32)
+        return resize.rounded(positions, rounding)
+
+    return resize.pick_by(x, axis, size, indices)
+
+
+def _differ(size: int, extent: int, scale: float | None) -> bool:
+    """Whether an axis is resampled. By sizes, that changes nothing where free ones are equal."""
+    return not same(size, extent) if scale is None else size != extent
 
 
 def _sizes_and_scales(
     extents: Sequence[int], target: Value, by_scales: bool
-) -> tuple[list[int], list[float]]:
+) -> tuple[list[int], list[Any]]:
+    """Where the file gives sizes, each scale is None."""
     require(target.size == len(extents), f"{target.type} does not resize {len(extents)} axes")
     require(0 not in extents, "cannot resize an empty axis")
     if not by_scales:
-        sizes = integers(target)
-        return sizes, [size / extent for size, extent in zip(sizes, extents, strict=True)]
+        return integers(target), [None] * len(extents)
     scales = ops.known(ops.cast(target, FLOAT32)).ravel()
     require(np.all((scales > 0) & (scales < 2**31)), f"cannot scale by {scales.tolist()}")
     sizes = [
-        extent if scale == 1 else math.floor(np.float32(extent) * (scale + SCALE_SLACK))
+        extent if scale == 1 else resize.scaled_size(extent, scale, SCALE_SLACK)
         for extent, scale in zip(extents, scales, strict=True)
     ]
     return sizes, scales.tolist()
@@ -90,7 +100,9 @@ def interpolate(
         antialias=pillow or (antialias and mode == "linear"),
     )
     changed = [
-        each for each in zip(listed, sizes, scales, strict=True) if each[1] != x.shape[each[0]]
+        each
+        for each in zip(listed, sizes, scales, strict=True)
+        if _differ(each[1], x.shape[each[0]], each[2])
     ]
     if mode == "nearest":
         for axis, size, scale in changed:
@@ -100,7 +112,7 @@ def interpolate(
         return x
     require(x.dtype != BOOL, "cannot interpolate bool")
     along, sizes, scales = map(list, zip(*changed, strict=True))
-    return resize.resize(x, along, sizes, method, None if pillow else scales)
+    return resize.resize(x, along, sizes, method, None if pillow or None in scales else scales)
 
 
 @operator("Interpolate", 4)

@@ -20,7 +20,7 @@ def as_indices(positions: Value, type: IndexType) -> Value:
 
 def integers(value: Value) -> list[int]:
     require(is_integer(value.dtype), f"expected integers, found {value.type}")
-    return ops.known_integers(value)
+    return ops.known_extents(value)
 
 
 def only_integer(value: Value) -> int:

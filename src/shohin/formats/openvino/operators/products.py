@@ -67,7 +67,7 @@ def attention(
     factor = 1 / math.sqrt(query.shape[-1]) if scale is None else ops.reshape(scale, ())
     scores = ops.matmul(query, _swapped(key)) * factor
     if causal:
-        rows, columns = (ops.constant(np.arange(extent)) for extent in scores.shape[-2:])
+        rows, columns = (ops.arange(extent) for extent in scores.shape[-2:])
         mask = ops.expand_axis(rows, 1) >= columns
     if mask is not None and mask.rank:
         hidden = float(np.finfo(scores.dtype).min)

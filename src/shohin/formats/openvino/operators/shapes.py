@@ -20,7 +20,7 @@ from shohin.formats.openvino.operators.operands import (
 )
 from shohin.formats.openvino.registry import Integers, operator
 from shohin.ir.core import Value
-from shohin.ir.dtypes import BOOL, INT64, is_float
+from shohin.ir.dtypes import BOOL, INT64, is_float, is_integer
 from shohin.ir.shapes import broadcast_shape, normal_axis, replaced, require
 from shohin.ops import rearrange
 
@@ -43,6 +43,13 @@ def range_(
     start: Value, stop: Value, step: Value, *, output_type: ElementType | None = None
 ) -> Value:
     dtype = start.dtype if output_type is None else output_type.computed
+    is_whole = all(is_integer(each.dtype) for each in (start, stop, step)) and dtype != BOOL
+    if is_whole and (start.array is None or stop.array is None):
+        origin, end, pace = (ops.cast(ops.reshape(each, ()), INT64) for each in (start, stop, step))
+        pace = ops.constant(int(only_integer(pace)), INT64)
+        return ops.cast(
+            origin + ops.arange(rearrange.range_length(origin, end, pace)) * pace, dtype
+        )
     first, last, stride = bounds = [only_number(each) for each in (start, stop, step)]
     require(all(map(math.isfinite, bounds)), f"a range cannot be {bounds}")
     if not is_float(dtype):
@@ -96,7 +103,7 @@ def squeeze(x: Value, axes: Value | None = None, *, allow_axis_skip: bool = Fals
     """An axis of more than one element stays, so `allow_axis_skip` matters only to free ranks."""
     listed = [] if axes is None else [normal_axis(axis, max(x.rank, 1)) for axis in integers(axes)]
     dropped = listed or range(x.rank)
-    return ops.reshape(x, [n for axis, n in enumerate(x.shape) if n != 1 or axis not in dropped])
+    return ops.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped or n != 1])
 
 
 @operator("Unsqueeze")
@@ -125,7 +132,7 @@ def broadcast(
     mode: Literal["numpy", "bidirectional", "explicit", "none"] = "numpy",
 ) -> Value:
     target = _shape(shape)
-    require(min(target, default=0) >= 0, f"a tensor of shape {target} cannot exist")
+    require(all(extent >= 0 for extent in target), f"a tensor of shape {target} cannot exist")
     if mode == "bidirectional":
         return ops.broadcast(x, broadcast_shape(x.shape, tuple(target)))
     if mode != "numpy":

@@ -22,6 +22,7 @@ from shohin.formats.tflite.operators.custom import flexible_options
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import INT32
+from shohin.ir.extents import is_free
 from shohin.ir.shapes import require
 from shohin.ir.window import Slide, Window
 from shohin.ops import quantization
@@ -41,7 +42,9 @@ def _window(
     dilations: Sequence[int] | None = None,
 ) -> Window:
     require(padding in (SAME, VALID), f"padding {padding} is neither SAME nor VALID")
-    require(max(inputs) <= LONGEST_TABLE, f"an image cannot measure {list(inputs)}")
+    require(
+        all(extent <= LONGEST_TABLE for extent in inputs), f"an image cannot measure {list(inputs)}"
+    )
     return ops.window(inputs, size, strides, dilations, "same_upper" if padding == SAME else None)
 
 
@@ -274,7 +277,7 @@ def pool_2d(
 ) -> Value:
     inputs = ranked(x, 4).shape[1:3]
     # A stride longer than the input changes nothing, nor does a SAME window far larger than it.
-    limits = [max(extent, 1) for extent in inputs]
+    limits = [LONGEST_TABLE if is_free(extent) else max(extent, 1) for extent in inputs]
     strides = list(map(min, (stride_h, stride_w), limits))
     size = [filter_height, filter_width]
     if padding == SAME:

@@ -12,10 +12,9 @@ from shohin.formats.tflite.layer import LONGEST_TABLE, Layer, integer, integers,
 from shohin.formats.tflite.operators.activations import activate_moved
 from shohin.formats.tflite.registry import Kind, operator
 from shohin.ir.core import Value
-from shohin.ir.dtypes import INT64, is_float
+from shohin.ir.dtypes import FLOAT32, INT64, is_float
 from shohin.ir.shapes import broadcast_shape, normal_axis, replaced, require
 from shohin.ops import rearrange, resize
-from shohin.specs import Array
 
 MIRRORS = {0: "reflect", 1: "symmetric"}
 
@@ -34,6 +33,11 @@ def broadcast_arguments(layer: Layer, a: Value, b: Value) -> Value:
 
 @operator("RANGE")
 def count(layer: Layer, start: Value, limit: Value, step: Value) -> Value:
+    if not is_float(start.dtype) and (start.array is None or limit.array is None):
+        origin, stop, pace = (ops.reshape(each, ()) for each in (start, limit, step))
+        distance, stride = integer(stop - origin), int(integer(pace))
+        require(stride and distance * stride >= 0, f"cannot count {distance} by {stride}")
+        return origin + ops.arange(-(-distance // stride), start.dtype) * stride
     first, end, stride = (ops.known(ops.reshape(each, ())).item() for each in (start, limit, step))
     length = (end - first) / stride if stride else math.nan
     require(0 <= length <= LONGEST_TABLE, f"cannot count from {first} to {end} by {stride}")
@@ -161,7 +165,9 @@ def strided_slice(
 @operator("PAD", "PADV2", kind=Kind.MOVING)
 def pad(layer: Layer, x: Value, pads: Value, fill: Value | None = None) -> Value:
     amounts = pairs(pads)
-    require(all(max(pair) <= LONGEST_TABLE for pair in amounts), f"cannot pad by {amounts}")
+    require(
+        all(each <= LONGEST_TABLE for pair in amounts for each in pair), f"cannot pad by {amounts}"
+    )
     return rearrange.pad(x, amounts, "constant", layer.zero if fill is None else fill)
 
 
@@ -223,12 +229,14 @@ def resize_bilinear(
     return resize.resize(x, (1, 2), _image_size(x, size), resize.Resampling("linear", rule))
 
 
-def _nearest(inputs: int, outputs: int, align_corners: bool, half_pixel_centers: bool) -> Array:
+def _nearest(
+    inputs: int, outputs: int, align_corners: bool, half_pixel_centers: bool
+) -> resize.Table:
     """In float32, as LiteRT does it: its rounding errors decide which neighbour is nearest."""
     ends = int(align_corners and outputs > 1)
-    scale = np.float32(inputs - ends) / np.float32(outputs - ends)
-    positions = (np.arange(outputs, dtype=np.float32) + 0.5 * half_pixel_centers) * scale
-    return np.floor(positions.astype(np.float64) + 0.5 * align_corners)
+    scale = resize.ratio(inputs - ends, outputs - ends, FLOAT32)
+    positions = (resize.output_steps(inputs, outputs, FLOAT32) + 0.5 * half_pixel_centers) * scale
+    return resize.rounded(positions, "round_prefer_ceil" if align_corners else "floor")
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR", kind=Kind.MOVING)
@@ -241,6 +249,7 @@ def resize_nearest(
     half_pixel_centers: bool = False,
 ) -> Value:
     for axis, outputs in enumerate(_image_size(x, size), 1):
-        indices = _nearest(x.shape[axis], outputs, align_corners, half_pixel_centers)
-        x = resize.pick(x, axis, indices)
+        x = resize.pick_by(
+            x, axis, outputs, lambda old, new: _nearest(old, new, align_corners, half_pixel_centers)
+        )
     return x
