@@ -39,7 +39,6 @@ class Function:
         self.extents: dict[int, Vector] = {}  # The free extents that the code reads.
         self.active_lanes: Vector | None = None  # Of loads and stores, inside `masked`.
         self._addresses = addresses
-        self._reciprocals: dict[int, str] = {}
         self.table = Pointer(self, "%table", INDEX)
         self.arguments = [Vector(self, f"%argument{number}", INDEX, 1) for number in range(3)]
         self._lines: list[str] = []
@@ -90,25 +89,15 @@ class Function:
     def index(self, index: Index) -> Vector:
         if isinstance(index, Extent):
             if index not in self.extents:
-                with self._at_start():
-                    self.extents[index] = (self.table + self._addresses + len(self.extents)).load()
+                lines, self._lines = self._lines, self._prologue
+                self.extents[index] = (self.table + (self._addresses + len(self.extents))).load()
+                self._lines = lines
             return self.extents[index]
         return index if isinstance(index, Vector) else self.literal(index, INDEX)
 
-    @contextmanager
-    def _at_start(self) -> Iterator[None]:
-        lines, self._lines = self._lines, self._prologue
-        yield
-        self._lines = lines
-
     def divide(self, index: Vector, extent: int) -> Vector:
         """index // extent, by a reciprocal, which is exact while their product is below 2 ** 63."""
-        if extent not in self._reciprocals:
-            divisor = self.index(extent)
-            with self._at_start():
-                reciprocal = self.index(2**63 - 1) // divisor.at_least(1) + 1
-                self._reciprocals[extent] = reciprocal.text
-        factors = (index << 1).text, self._reciprocals[extent]
+        factors = (index << 1).text, (self.index((2**63 - 1) // extent) + 1).text
         left, right = (self.name(f"zext i64 {each} to i128") for each in factors)
         high = self.name(f"lshr i128 {self.name(f'mul i128 {left}, {right}')}, 64")
         return self.value(f"trunc i128 {high} to i64", INDEX)
@@ -208,15 +197,18 @@ class Function:
                 again.value = counter.value < stop
             self._mutables.remove(counter)
 
-    def strips(self, extent: int, width: int) -> Iterator[tuple[Index, int]]:
+    def strips(self, extent: int, width: int, masked: bool = False) -> Iterator[tuple[Index, int]]:
         """Cover an extent with (start, width): a loop over whole strips, then the narrower tail.
 
-        The tail of a free extent keeps the width, and is masked.
+        The tail of a free extent goes one at a time or, for vectors that may be `masked`, at once.
         """
         whole = extent // width * width
         for start in self.loop(0, whole, width):
             yield start, width
-        if isinstance(rest := extent - whole, Extent):
+        if isinstance(rest := extent - whole, Extent) and not masked:
+            for start in self.loop(whole, extent):
+                yield start, 1
+        elif isinstance(rest, Extent):
             with self.when(self.index(rest) > 0), self.masked(rest):
                 yield whole, width
         elif rest:

@@ -116,7 +116,7 @@ class ReduceKernel(Kernel):
         with code.when(code.index(number) < extent // self._width):
             yield number * self._width, self._width
         with code.when(code.index(number) >= extent // self._width):
-            for start, lanes in code.strips(extent % self._width, self._lanes):
+            for start, lanes in code.strips(extent % self._width, self._lanes, masked=True):
                 yield number * self._width + start, lanes
 
     def _fold_row(self, code: Function, origin: list[Place]) -> Vector:
@@ -128,7 +128,8 @@ class ReduceKernel(Kernel):
         for position in self._reduced_positions(code, origin):
             for start in code.loop(0, whole, self._width):
                 self._accumulate(code, main, moved(position, [last], [start]))
-            for start, _ in code.strips(rest, self._lanes) if is_free(rest) else [(0, rest)]:
+            strips = code.strips(rest, self._lanes, masked=True) if is_free(rest) else [(0, rest)]
+            for start, _ in strips:
                 self._accumulate(code, tail, moved(position, [last], [whole + start]))
         by_lanes: dict[int, list[Vector]] = {}
         for total in (*main.values(), *tail.values()):
