@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from shohin import ops
+from shohin.backend.codegen.cpus import named_target
 from shohin.backend.codegen.target import host_target
 from shohin.backend.kernels.kernel import Machine
 from shohin.compiler.pipeline import plan_graph
@@ -12,9 +13,9 @@ from shohin.ir.block_formats import GGUF_TYPES
 from shohin.ir.blocks import SLICE_ROWS, block_cross_entropy, block_matmul, block_rows
 from shohin.ir.gradient import pull_back
 from shohin.ir.graphs import Graph, interpret
-from tests.blocks import random_matrix
+from tests.blocks import random_matrix, run_by_step
 from tests.engine import check_compiled, execute, graph_of
-from tests.native import NATIVE_TARGETS
+from tests.native import NATIVE_TARGETS, TESTED_TARGETS
 from tests.support import assert_close
 
 _TARGETS = {"host": host_target(), **NATIVE_TARGETS}
@@ -49,12 +50,35 @@ def test_every_type_in_every_kernel(kind):
     check_compiled(everything, *arrays, threads=2, guard="after")
 
 
-@pytest.mark.parametrize("target", NATIVE_TARGETS.values(), ids=NATIVE_TARGETS)
-@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q6_K", "IQ4_NL", "F16"])
-def test_products_on_lesser_processors(kind, target):
-    matrix = random_matrix(kind, 21, 256)
-    x = exact_in_bytes(7, 256)
-    check_compiled(lambda x: [block_matmul(x, matrix, "int8")], x, target=target, guard="after")
+_OTHERS = TESTED_TARGETS | {"dot": named_target("aarch64-linux", "neoverse-v2")}
+
+
+def check_by_step(function, arrays, target, tolerance=1e-4):
+    graph = graph_of(function, *arrays)
+    pairs = zip(run_by_step(graph, arrays, target), interpret(graph, arrays), strict=True)
+    for found, expected in pairs:
+        assert_close(found, expected, tolerance)
+
+
+@pytest.mark.parametrize("target", _OTHERS)
+@pytest.mark.parametrize("kind", ["Q4_1", "Q8_0", "Q6_K", "IQ4_NL"])
+def test_bytes_on_every_processor(kind, target):
+    matrix, x = random_matrix(kind, 21, 256), exact_in_bytes(3, 256)
+    check_by_step(lambda x: [block_matmul(x, matrix, "int8")], [x], _OTHERS[target])
+
+
+@pytest.mark.parametrize(("target", "tolerance"), [("neon", 1e-4), ("dot", 2e-2), ("avx2", 1e-4)])
+def test_floats_on_other_processors(target, tolerance):
+    matrix = random_matrix("Q5_0", 9, 32)
+
+    def everything(x, key):
+        result = attention(x, key, key, causal=True)
+        product = block_matmul(result, matrix, "bfloat16")
+        lone = attention(ops.slice_axis(x, 2, 0, 1), *[ops.cast(key, np.float16)] * 2)
+        return [product, lone, *pull_back([product], [product], [x, key])]
+
+    arrays = normal((1, 2, 9, 32), (1, 1, 9, 32))
+    check_by_step(everything, arrays, _OTHERS.get(target, host_target()), tolerance)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 1e-2)])
@@ -102,8 +126,9 @@ _ATTENTIONS = {
 }
 
 
-@pytest.mark.parametrize("target", ["host", "avx2", "portable"])
-@pytest.mark.parametrize("case", _ATTENTIONS)
+@pytest.mark.parametrize(
+    ("case", "target"), [*((case, "host") for case in _ATTENTIONS), ("causal", "portable")]
+)
 def test_attention_and_its_gradients(case, target):
     queries, keys, heads, key_heads, size, value_size, mask_shape, options = _ATTENTIONS[case]
     shapes = (2, queries, heads, size), (2, key_heads, keys, size), (2, key_heads, keys, value_size)

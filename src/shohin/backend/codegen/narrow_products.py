@@ -66,8 +66,10 @@ class ByteSum:
     def add(self, weights: Vector, activations: Vector) -> None:
         code, target = weights.code, weights.code.target
         w, a = weights.bitcast(_BYTE), activations.bitcast(_BYTE)
-        if target.byte_products is not None:
-            self._total = add_products(self._total, w.convert(target.byte_products), a)
+        if target.has_vnni:
+            self._total = add_products(self._total, w.convert(np.uint8), a)
+        elif target.byte_products is not None:  # In this order, Arm takes `a` from a lane.
+            self._total = add_products(self._total, a, w)
         elif name := _x86_name(weights, "pmadd.ub.sw", "pmaddubs.w"):
             if self._bits == 8:  # It wants unsigned weights, so their signs change sides.
                 sign = None if weights.lanes == 16 else _x86_name(weights, "psign.b", "")
