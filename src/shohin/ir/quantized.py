@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 
 from shohin.ir.contraction import Conv
-from shohin.ir.core import Leaf, Node, TensorType, Value
-from shohin.ir.dtypes import FLOAT32, INT32
-from shohin.ir.elementwise import Elementwise, bitcast, elementwise, where
+from shohin.ir.core import Leaf, Node, TensorType, Value, constant
+from shohin.ir.dtypes import FLOAT32, INT32, is_float
+from shohin.ir.elementwise import Elementwise, bitcast, elementwise, where, widen
+from shohin.ir.movement import broadcast
 from shohin.ir.shapes import require
 from shohin.specs import Array, DType
+
+# So few weights are widened once and for all: their layers reuse them most, and run quickest so.
+FEW_WEIGHTS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,12 @@ def stored(x: Value) -> Value:
     if x.array is None or x.rank < 2 or x.size < 2 or x.dtype.itemsize > 2:
         return x
     return Node(Stored(x.type, x.array), ()).output
+
+
+def widen_weights(x: Value) -> Value:
+    """As `widen`, but many constants of float16 or bfloat16 stay so until a kernel loads them."""
+    is_large = x.array is not None and x.dtype.itemsize == 2 and x.size > FEW_WEIGHTS
+    return widen(stored(x) if is_large and is_float(x.dtype) else x)
 
 
 @dataclass(frozen=True)
@@ -94,18 +104,24 @@ class Lookup(Elementwise):
 
 @dataclass(frozen=True)
 class FilledConv(Conv):
-    """A convolution of bytes whose padding holds a third operand: a byte for each channel."""
+    """A convolution of bytes whose padding holds a third operand: a byte, or one a channel."""
 
     def infer(self, x: TensorType, weights: TensorType, *fill: TensorType) -> TensorType:
-        assert fill == (TensorType(x.shape[-1:], x.dtype),)
         return super().infer(x, weights)
 
     def evaluate(self, x: Array, weights: Array, *fill: Array) -> Array:
         wide = weights.astype(INT32)
         sums = wide.sum(tuple(range(len(self.window.axes))), INT32)
         by_group = sums.reshape(len(sums), self.groups, -1)
-        filled = np.einsum("gi,igo->go", fill[0].astype(INT32).reshape(self.groups, -1), by_group)
+        pixel = np.broadcast_to(fill[0].astype(INT32), x.shape[-1:])
+        filled = np.einsum("gi,igo->go", pixel.reshape(self.groups, -1), by_group)
         return np.asarray(super().evaluate(x.astype(INT32) - fill[0], wide) + filled.ravel())
+
+
+def padding_pixel(fill: Value, channels: int) -> Value:
+    """The fill for each channel. As a constant it is spelt out, so that no call need write it."""
+    pixel = broadcast(fill, (channels,))
+    return pixel if pixel.array is None else constant(pixel.array.copy())
 
 
 def flipped(raw: Value) -> Value:
