@@ -45,6 +45,8 @@ FORMS = {
     "leading commas": by_line(lambda line: "," + line),
     "label first": by_line(lambda line: ",".join(np.roll(line.split(","), 1))),
     "remarks": CLEAN.replace("label", "label,Remarks").replace("bee", "bee,checked"),
+    "full stop": CLEAN.replace("8,ant", "8,ant."),
+    "remarks and another heading": CLEAN.replace("label", "kind,Notes").replace("bee", "bee,seen"),
     "other heading": CLEAN.replace("label", "species"),
     "no header": ROWS,
     "title and no header": "Insects\n" + ROWS,
@@ -77,6 +79,7 @@ def test_a_table_reads_like_the_clean_one(tmp_path, form):
         (CLEAN.replace("1234.5", '"1,234"'), "line 5, column 'length' has 1,234.*thousands sep"),
         (HEADER + '"1,234",5,ant\n6,7,bee\n', "line 2.*decimal mark or a thousands separator"),
         (CLEAN.replace("1234.5", "1,065"), "line 5.*if 1,065 is one number.*thousands"),
+        (CLEAN + "Source: the lab\n", "line 6 has only 'Source: the lab'"),
         (HEADER + "mm,(g),\n" + ROWS, r"line 2 is a row of units .*mm, \(g\)"),
         ("a,b,kind\nmm,kg,name\n" + ROWS, "line 2 is a row of units"),
         (HEADER + "millimetres,grams,\n" + ROWS, "line 2 is a row of units"),
@@ -122,10 +125,10 @@ def test_a_first_sample_may_count_from_zero(tmp_path):
 
 
 def test_likely_slips_are_warned_of(tmp_path, caplog):
-    rows = "1,2,ant\n3,4,bee\n" * 4 + "5,6,bee.\n"
+    rows = "1,2,ant\n3,4,bee\n" * 4 + "5,6,bea\n"
     examples(saved(tmp_path, "id,width,label\n" + rows), feed(2))
     assert "taking column 'id' as a feature" in caplog.text
-    assert "line 10: no other sample has the label 'bee.'" in caplog.text
+    assert "line 10: no other sample has the label 'bea'" in caplog.text
 
 
 def test_label_columns_can_be_named_or_numbered(tmp_path):

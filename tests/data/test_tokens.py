@@ -43,6 +43,7 @@ FORMS = {
     "quoted.tsv": table([("text", "label"), *ROWS], delimiter="\t"),
     "bare.tsv": "".join(f"{label}\t{text}\n" for text, label in ROWS),
     "a.jsonl": "".join(json.dumps({"label": label, "text": text}) + "\n" for text, label in ROWS),
+    "a.json": json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=1),
     "lists": (TEXTS, LABELS),
     "items": ROWS,
 }
@@ -140,6 +141,7 @@ def test_a_fixed_length_cuts_aloud_and_padding_that_is_seen_is_recorded(tmp_path
             "line 4: it has 2 words but 1 labels",
         ),
         ("a.jsonl", '{"text": "a", "label": 0}\n{"text": "b"}\n', "line 2 has no 'label'"),
+        ("a.json", '[{"text": "a", "label": 0},\n\n{"text": "b"}]', "line 3 has no 'label'"),
         ("a.jsonl", '{"text": "a", "label": 0},\n', "line 1 is not JSON"),
         ("tokenizer.json", '{"do_lower_case": true}', "is not a tokenizer.json"),
     ],

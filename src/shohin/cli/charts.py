@@ -134,7 +134,9 @@ def _stairs(levels: Sequence[float]) -> list[tuple[float, float]]:
     return corners
 
 
-def curves(series: Mapping[str, Points], up: str, top: float | None = None) -> str:
+def curves(
+    series: Mapping[str, Points], up: str, top: float | None = None, best: int | None = None
+) -> str:
     """Lines over epochs, of which a third is faint. One with few points gets a dot on each."""
     lines = {
         name: [(x, y) for x, y in points if math.isfinite(y)] for name, points in series.items()
@@ -145,6 +147,13 @@ def curves(series: Mapping[str, Points], up: str, top: float | None = None) -> s
     heights = [0, *(1.05 * y for _, y in everything)]
     frame = _Frame(_NARROW, max(x for x, _ in everything), top or max(heights) or 1, min(heights))
     marks = []
+    if best is not None:
+        x, late = frame.x(best), best > frame.right / 2
+        place = (
+            f'x="{x + (-5 if late else 5):.1f}" y="{_HEIGHT - _BOTTOM - 6 if top else _TOP + 12}"'
+        )
+        marks.append(f'<path class="limit" d="M{x:.1f} {_TOP}V{_HEIGHT - _BOTTOM}"/>')
+        marks.append(f'<text {place} text-anchor="{"end" if late else "start"}">Best epoch</text>')
     for number, (name, points) in reversed(list(enumerate(lines.items()))):
         colour, few = _LINE_COLOURS[number], len(points) <= 30
         width = 1 if colour == _LINE_COLOURS[-1] else 2

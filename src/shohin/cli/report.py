@@ -138,7 +138,9 @@ def _curves(history: History, steps: Sequence[tuple[int, float]]) -> str:
         "training": series("accuracy", 100),
         "validation": series("validation_accuracy", 100),
     }
-    pair = charts.curves(losses, "Loss") + charts.curves(accuracy, "Accuracy, %", 100)
+    best = history.best.number if history.best else None
+    pair = charts.curves(losses, "Loss", None, best)
+    pair += charts.curves(accuracy, "Accuracy, %", 100, best)
     return f'<h2>Learning</h2><div class="pair">{pair}</div>'
 
 

@@ -86,6 +86,7 @@ def _beside_text(sheet: Sheet, wanted: Wanted) -> int:
             return _column(sheet, name)
     spare = (*_ROW_NUMBER_HEADINGS, *(TEXT_HEADINGS * wanted.text))
     others = [n for n in sheet.columns if sheet.heading(n) not in spare and sheet.kind(n) != "file"]
+    others = _filled(sheet, others)
     if (
         len(others) == 2
         and wanted.text
@@ -123,6 +124,7 @@ def _of_classes(sheet: Sheet, width: int | None) -> list[int]:
             return [_column(sheet, name)]
     candidates = [column for column in sheet.columns if sheet.kind(column) == "text"]
     candidates = [column for column in candidates if not sheet.has_amounts(column)]
+    candidates = _filled(sheet, candidates)
     if len(sheet.columns) == 2 and not candidates:
         candidates = [column for column in sheet.columns if sheet.kind(column) != "file"]
     if len(candidates) == 1:
@@ -132,6 +134,11 @@ def _of_classes(sheet: Sheet, width: int | None) -> list[int]:
         _log.warning("%s: taking the last column as the label", sheet.path)
         return ends
     raise _no_label(sheet)
+
+
+def _filled(sheet: Sheet, columns: list[int]) -> list[int]:
+    """Labels are in every row, and remarks only in some."""
+    return [column for column in columns if all(sheet.sample(column))] or columns
 
 
 def _no_label(sheet: Sheet) -> InputError:

@@ -136,6 +136,11 @@ class Sheet:
                     f"{self.path}, line {line}: expected {self._width} cells, found {len(cells)}"
                     + self._why_too_wide(cells)
                 )
+            if len(cells) == 1 < len(self.columns) and _kind(cells[0]) == "text":
+                raise InputError(
+                    f"{self.path}, line {line} has only {cells[0]!r}; "
+                    "fill in its other cells, or remove it"
+                )
             yield line, cells + [""] * (self._width - len(cells))
 
     def _rows(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -272,6 +277,8 @@ class Numbers:
                 found += "; save percentages as plain numbers, on the scale that the model takes"
             elif _kind(cell) == "number":
                 found += "; save it with no thousands separators"
+            elif is_number(unicodedata.normalize("NFKC", cell)):
+                found += "; save it in half-width digits"
             elif _AMOUNT.fullmatch(cell):
                 found += "; save it with no unit or currency sign"
             raise InputError(f"{self._sheet.place(line, column)}: expected a number, {found}")

@@ -8,8 +8,8 @@ from shohin.formats.strangers import is_lfs_pointer, is_web_page
 
 _BY_SUFFIX = {
     (".xlsx", ".xls", ".ods", ".numbers"): 'it is a spreadsheet; save it as "CSV UTF-8"',
-    (".parquet", ".feather", ".arrow", ".json"): "save it as CSV",
-    (".jsonl", ".ndjson", ".conll"): "for text, give the option `tokenizer`; else save it as CSV",
+    (".parquet", ".feather", ".arrow"): "save it as CSV",
+    (".json", ".jsonl", ".conll"): "for text, give the option `tokenizer`; else save it as CSV",
     (".m4a", ".aac", ".wma"): "convert it to WAV or FLAC",
     (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"): "it is an archive; unpack it",
     (".pt", ".pth", ".pkl", ".pickle", ".h5", ".hdf5", ".mat"): "save its arrays with numpy.savez",

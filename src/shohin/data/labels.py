@@ -316,8 +316,9 @@ def knows_all(known: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def _folded(name: str) -> str:
-    """Case is a slip in a word, but it tells single letters apart."""
+    """Case and a full stop are slips in a word, but they tell single letters apart."""
     name = unicodedata.normalize("NFKC", " ".join(name.split()) or name)
+    name = name.removesuffix(".") if len(name) > 2 else name
     return name.casefold() if len(name) > 1 else name
 
 

@@ -14,7 +14,7 @@ from shohin.data.disk import Spool
 from shohin.data.records import Pair, Records
 from shohin.errors import InputError
 
-JSON_SUFFIXES = (".jsonl", ".ndjson")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 _PROBED_LINES = 200
 
@@ -64,23 +64,41 @@ def _conll(path: Path) -> Iterator[tuple[int, list[Any], Any]]:
 
 def _json_lines(path: Path, wanted: Wanted) -> Iterator[tuple[int, list[Any], Any]]:
     fields: tuple[list[str], list[str]] | None = None
-    for number, line in enumerate(text.read_lines(path), 1):
-        if not line.strip():
-            continue
+    for number, entry in _objects(path):
         place = f"{path}, line {number}"
-        try:
-            entry = json.loads(line.lstrip("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{place} is not JSON: {getattr(error, 'msg', error)}") from None
         if not isinstance(entry, dict):
             raise InputError(f'{place}: expected an object such as {{"text": ..., "label": ...}}')
         entry = {key.strip().lower(): value for key, value in entry.items()}
         texts, labels = fields = fields or _fields(place, entry, wanted)
-        if missing := [key for key in (*texts, *labels) if entry.get(key) is None]:
+        if missing := [key for key in (*texts, *labels) if entry.get(key) in (None, "")]:
             raise InputError(f"{place} has no {missing[0]!r}")
         found = [entry[key] for key in labels]
         label = dict(zip(wanted.keys, found, strict=True)) if wanted.keys else found or None
         yield number, [entry[key] for key in texts], found[0] if label == found[:1] else label
+
+
+def _objects(path: Path) -> Iterator[tuple[int, Any]]:
+    """One on each line, or else those of one array, each with the line on which it starts."""
+    lines = enumerate(text.read_lines(path), 1)
+    for number, line in lines:
+        try:
+            if line.lstrip().startswith("["):
+                yield from _items(line + "".join(rest for _, rest in lines), number)
+            elif line.strip():
+                yield number, json.loads(line.lstrip("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            number += getattr(error, "lineno", 1) - 1 if line.lstrip().startswith("[") else 0
+            cause = getattr(error, "msg", error)
+            raise InputError(f"{path}, line {number} is not JSON: {cause}") from None
+
+
+def _items(array: str, line: int) -> Iterator[tuple[int, Any]]:
+    counted, end = 0, array.index("[") + 1
+    for _ in json.loads(array):
+        start = next(at for at in range(end, len(array)) if array[at] not in ", \t\r\n")
+        item, end = json.JSONDecoder().raw_decode(array, start)
+        line, counted = line + array.count("\n", counted, start), start
+        yield line, item
 
 
 def _fields(place: str, entry: dict[str, Any], wanted: Wanted) -> tuple[list[str], list[str]]:
