@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shohin.ir.core import Node, Primitive, TensorType, Value, apply, full
-from shohin.ir.dtypes import INT16, INT32
+from shohin.ir.dtypes import FLOAT32, INT16, INT32
 from shohin.ir.elementwise import cast, widen
 from shohin.ir.extents import bounds, most, same
 from shohin.ir.movement import expand_axis, move_axis, pad_constant, reshape, with_rank
@@ -22,8 +22,10 @@ from shohin.specs import Array, DType
 
 
 def product_type(a: DType, b: DType) -> DType:
-    if a.itemsize == b.itemsize == 1 and {a.kind, b.kind} <= {"i", "u"}:
+    if a.itemsize + b.itemsize < 4 and {a.kind, b.kind} <= {"i", "u"}:
         return INT32  # The builder widens bytes, but a rewrite may bring them back.
+    if a.name == "bfloat16" == b.name or (a == FLOAT32 and b.itemsize < 4):
+        return FLOAT32  # Likewise, weights may be narrower than what they multiply.
     if a != b or a.kind not in "fiu":
         raise ShapeError(f"cannot multiply {a} by {b}")
     return INT32 if a == INT16 else a

@@ -16,6 +16,7 @@ from shohin.backend.kernels.kernel import register_type
 from shohin.backend.kernels.layout import Runs
 from shohin.ir.elementwise import Bitcast, Cast, Elementwise, Map, Select
 from shohin.ir.extents import is_free
+from shohin.ir.quantized import Lookup, Quantize
 from shohin.specs import DType
 
 # Rough cycles for one vector, beside 1 for everything else.
@@ -107,6 +108,15 @@ class Formula:
         """Rough cycles for one vector."""
         applied = [term.operation for term in self.terms if isinstance(term, Apply)]
         return len(self.operands) + sum(map(operation_cost, applied))
+
+    @property
+    def together(self) -> int:
+        """How many vectors it is best given at once: enough to fill a register with bytes."""
+        applied = [term.operation for term in self.terms if isinstance(term, Apply)]
+        narrows = any(
+            isinstance(each, Quantize | Lookup) and each.dtype.itemsize == 1 for each in applied
+        )
+        return 4 if narrows else 1
 
     def places(self, code: Function, pointers: Sequence[Pointer]) -> list[Place]:
         """One for each operand."""

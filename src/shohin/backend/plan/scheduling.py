@@ -50,10 +50,11 @@ from shohin.ir.core import (
     without_repeats,
 )
 from shohin.ir.dtypes import INT64
-from shohin.ir.elementwise import Cast, Elementwise, Iota
+from shohin.ir.elementwise import Cast, Elementwise, Iota, Map
 from shohin.ir.graphs import Graph
 from shohin.ir.indexing import CheckIndex, Scatter
 from shohin.ir.movement import Barrier, Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from shohin.ir.quantized import Lookup, Quantize
 from shohin.ir.reduction import Reduce
 from shohin.specs import Shape
 
@@ -70,6 +71,18 @@ def schedule(graph: Graph, machine: Machine) -> Schedule:
 
 def _kind(value: Value) -> str:
     return "gradients" if value.node.origin.startswith(("gradient", "update")) else "activations"
+
+
+def _is_kept(expression: Expression, uses: int) -> bool:
+    """Whether an expression is stored at once. What waits for later work is then bytes."""
+    if not isinstance(expression, Pending):
+        return False
+    operation = expression.operation
+    if isinstance(operation, Quantize | Lookup) and operation.dtype.itemsize == 1:
+        return True
+    sources = [view for view in expression.views if view.is_dense]
+    dequantises = expression.terms <= 3 and [view.dtype.itemsize for view in sources] == [1]
+    return uses > 1 and not (dequantises and operation == Map("multiply"))
 
 
 def _buffer(view: View) -> Buffer:
@@ -134,9 +147,7 @@ class _Scheduler:
                     self._node(node)
             for value in node.outputs:
                 destinations = wanted.get(value, [])
-                if uses[value] + len(destinations) > 1 and isinstance(
-                    self._expressions[value], Pending
-                ):
+                if _is_kept(self._expressions[value], uses[value] + len(destinations)):
                     self.view(value)
                 for destination in destinations:
                     self._copy(destination, value)

@@ -20,6 +20,7 @@ from shohin.formats.onnx.operators.common import (
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
 from shohin.ir.extents import most
+from shohin.ir.quantized import widen_weights
 from shohin.ir.shapes import require
 from shohin.ir.window import Padding, Slide, Window
 from shohin.runtime import limits
@@ -91,7 +92,7 @@ def conv(
     strides: Integers = None,
 ) -> Value:
     window = slide_over(x, kernel_of(x, weights, kernel_shape), auto_pad, pads, strides, dilations)
-    return ops.cast(convolve(ops.widen(x), ops.widen(weights), bias, window, group), x.dtype)
+    return ops.cast(convolve(ops.widen(x), widen_weights(weights), bias, window, group), x.dtype)
 
 
 @operator("ConvTranspose")
