@@ -9,9 +9,9 @@ from tests import networks
 
 # The processor time of all threads, with the imports left out.
 _SCRIPT = """
-import sys, time, numpy as np, shohin, shohin.compiler.service, shohin.compiler.training
-import shohin.compiler.client, shohin.formats.onnx.model, shohin.training.trainer as trainer
-trainer.open_compiler = lambda model, budgeted: shohin.compiler.client.Compiler(model, False, True)
+import sys, time, numpy as np, shohin, shohin.compiler.building, shohin.backend.codegen.llvm
+import shohin.formats.onnx.model, shohin.training.trainer as trainer
+trainer.ModelHandle = lambda *arguments, isolated, opened=trainer.ModelHandle: opened(*arguments)
 start = time.process_time()
 if sys.argv[2] == "run":
     model = shohin.load(sys.argv[1])

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 # With the compiler imported, trainers of small models use it and start no process of their own.
-import shohin.compiler.service  # noqa: F401
+import shohin.compiler.building  # noqa: F401
 
 # The peers that serve as oracles must not report home. OpenVINO does so as it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -31,23 +31,21 @@ def _spread_out(arena, flush_end):
     return replace(arena, offsets=offsets, size=size), gaps
 
 
+def in_memory(array):
+    pages = memory.holding(raw_bytes(array))
+    pages.name = cache.digest(raw_bytes(array))
+    return pages
+
+
 def build(graph, threads=1, target=None, guard=None, **options):
     """The graph's executable and its workspace, with the arena full of NaN.
 
     With `guard` as "before" or "after", a stray byte on that side of any buffer ends the process.
     """
-    weights = {}
-
-    def save(array):
-        contents = raw_bytes(array)
-        name = cache.digest(contents)
-        weights[name] = memory.holding(contents)
-        return name
-
     planned = plan_graph(graph, Machine(target or host_target(), threads), **options)
     arena, gaps = _spread_out(planned.arena, guard == "after") if guard else (planned.arena, [])
     workspace = Workspace(threads)
-    executable = Executable(assemble(replace(planned, arena=arena), save), weights, workspace)
+    executable = Executable(assemble(replace(planned, arena=arena), in_memory), workspace)
     np.asarray(workspace.arena)[:] = 0xFF
     for gap in gaps:
         assert memory.libc.mprotect(workspace.arena.address + gap, memory.PAGE, 0) == 0

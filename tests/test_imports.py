@@ -14,11 +14,12 @@ ROOMS = [
     {"compiler"},
     {"formats", "backend"},
     {"transforms"},
+    {"losses"},
     {"ops"},
     {"ir"},
     {"runtime", "checking"},
-    {"sizes", "text"},
-    {"errors", "replacing", "specs"},
+    {"replacing", "sizes", "text"},
+    {"errors", "specs"},
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}
 

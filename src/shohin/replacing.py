@@ -5,14 +5,21 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from shohin.errors import InputError
 
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder, and order its changes themselves.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
@@ -55,3 +62,29 @@ class Replacement:
         for path in sorted(self.opened, key=lambda each: each == self._last):
             self.opened[path][0].replace(path)
             _sync(path.parent)
+
+
+def destination(path: Path, suffix: str) -> Path:
+    """The suffix "" is the model itself, ".bin" a file beside it, and "/name" one inside it."""
+    if suffix.startswith("/"):
+        return path / suffix[1:]
+    return path.with_suffix(suffix) if suffix else path
+
+
+@contextlib.contextmanager
+def exporting_to(path: Path) -> Iterator[Callable[[str], BinaryIO]]:
+    """Gives a way to open a model's files by their suffixes. They are put in place together."""
+    files = Replacement(last=path)
+
+    def open_file(suffix: str) -> BinaryIO:
+        final = destination(path, suffix)
+        if final in files.opened:
+            raise InputError(f"cannot export to {path}: the model's weights need that name")
+        final.parent.mkdir(parents=True, exist_ok=True)
+        return files.open(final)
+
+    try:
+        with files:
+            yield open_file
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None

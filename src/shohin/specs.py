@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,6 +51,18 @@ class Boundary:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     strings: tuple[str, ...]  # All that the model holds. Programs see only their positions.
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a model's file is to be read and computed. It is part of every key in the cache."""
+
+    precision: str = "float32"
+    signature: str | None = None  # TFLite's.
+    context: int | None = None  # The most tokens that a language model holds.
+    any_shapes: bool = False  # Whether inputs take other extents than the file states.
+    revealed: tuple[str, ...] = ()  # Inner tensors that become further outputs.
+    adapter: Path | None = field(default=None, repr=False)  # Keys have its contents instead.
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from click.testing import CliRunner
 
 from shohin.backend.kernels.kernel import Machine
 from shohin.cli import main
+from shohin.compiler.assembly import assemble
+from shohin.compiler.pipeline import plan_graph
 from shohin.deploy.files import write_export
-from shohin.deploy.inference import Builder
 from shohin.deploy.layout import Deployment, Entry, Layout
 from shohin.specs import TensorSpec
 from tests.emulation import toolchain
+from tests.engine import in_memory
 
 
 class Program:
@@ -55,7 +57,7 @@ class Program:
 
 
 def export_graph(graph, target, folder, threads=1, variables=None, name="model"):
-    builder = Builder(Machine(target, threads))
+    program = assemble(plan_graph(graph, Machine(target, threads)), in_memory)
     inputs, outputs = (
         [
             TensorSpec(
@@ -65,8 +67,8 @@ def export_graph(graph, target, folder, threads=1, variables=None, name="model")
         ]
         for kind, values in (("x", graph.inputs), ("y", graph.outputs))
     )
-    entry = Entry(builder.program(graph), inputs, outputs)
-    layout = Layout(Deployment(target, builder.constants, entry, initial=variables or {}))
+    entry = Entry(program, inputs, outputs)
+    layout = Layout(Deployment(target, entry, initial=variables or {}))
     write_export(layout, folder, name)
     return layout
 

@@ -16,7 +16,7 @@ from tests.support import assert_close
 SCRIPT = """
 import sys, numpy as np, shohin
 y = shohin.load(sys.argv[1]).run(np.ones((2, 200), np.float32))["y"]
-print(float(y.sum()), *{"llvmlite", "onnx", "shohin.graph"} & sys.modules.keys())
+print(float(y.sum()), *{"llvmlite", "onnx", "shohin.ir"} & sys.modules.keys())
 """
 
 
@@ -58,19 +58,19 @@ def test_damage_means_compiling_again(path, suffix, damage):
 def test_only_private_files_are_trusted(path):
     cache.save_entry("key", b"code")
     file = cache.cache_folder() / "key.entry"
-    assert file.stat().st_mode & 0o777 == 0o600 and cache.load_entry("key") == b"code"
+    assert file.stat().st_mode & 0o777 == 0o600 and cache.load_entry("key", file.parent) == b"code"
     file.chmod(0o666)
-    assert cache.load_entry("key") is None
+    assert cache.load_entry("key", file.parent) is None
 
 
 def test_small_weights_that_a_power_cut_left_as_zeros_are_noticed(path):
-    name, _ = cache.save_weights(memoryview(b"weights"))
+    name = cache.save_weights(lambda: [memoryview(b"weights")], 7).name
     file = cache.cache_folder() / f"{name}.weights"
     times = file.stat().st_atime_ns, file.stat().st_mtime_ns
-    assert cache.load_weights(name, 7) is not None
+    assert cache.load_weights(name, 7, file.parent) is not None
     file.write_bytes(bytes(7))
     os.utime(file, ns=times)
-    assert cache.load_weights(name, 7) is None
+    assert cache.load_weights(name, 7, file.parent) is None
 
 
 @pytest.mark.parametrize("trouble", ["a file in its place", "open to others"])

@@ -7,15 +7,21 @@ import onnxruntime
 import pytest
 
 import shohin
-from shohin.compiler.requests import Choices
+from shohin.compiler.bundles import Choices, Paging
+from shohin.compiler.search import Search
 from shohin.runtime.workspace import Executable
-from shohin.training.budget import Search
 from tests import networks
 from tests.support import assert_close
 
 
 def with_choices(monkeypatch, choices):
-    monkeypatch.setattr(Search, "fastest", lambda search: search.candidate(choices))
+    """`choices` may be a function of the search. The cache must not answer with other ones."""
+
+    def fastest(search):
+        return search.candidate(choices(search) if callable(choices) else choices, Paging.NOTHING)
+
+    monkeypatch.setattr(Search, "fastest", fastest)
+    monkeypatch.setattr("shohin.compiler.entries.compiler_identity", lambda: repr(choices))
 
 
 def probabilities(path, x):
@@ -45,9 +51,7 @@ def test_a_batch_that_the_file_fixes_in_a_reshape_is_not_cut(monkeypatch):
         y = MatMul(flat, w)
     }"""
     model = networks.model_bytes(text, w=(6, 5))
-    monkeypatch.setattr(
-        Search, "fastest", lambda search: search.candidate(Choices(search._micro_batches()[-1]))
-    )
+    with_choices(monkeypatch, lambda search: Choices(search.micro_batches()[-1]))
     assert shohin.Trainer(model, batch_size=4).plan.micro_batch == 4
     free = networks.model_bytes(text.replace("{4, -1}", "{-1, 6}"), w=(6, 5))
     assert shohin.Trainer(free, batch_size=4).plan.micro_batch == 1
@@ -184,7 +188,7 @@ def test_a_step_is_one_native_call(monkeypatch):
 
 def test_a_frozen_prefix_is_computed_once_for_each_sample(monkeypatch):
     model, data, prefixes, run = (
-        networks.classifier(width=32, depth=10),
+        networks.classifier(width=64, depth=10),
         networks.images(20),
         [],
         Executable.run,

@@ -100,15 +100,14 @@ def compile_model(
     The options after --train describe the training step, as they do for fit.
     """
     from shohin.backend.codegen.cpus import named_target
-    from shohin.backend.kernels.kernel import Machine
+    from shohin.compiler.client import described
     from shohin.compiler.identity import ModelHandle
     from shohin.deploy.files import check_name, write_export
     from shohin.deploy.inference import deploy_inference
     from shohin.deploy.layout import Layout
     from shohin.deploy.training import deploy_training
-    from shohin.formats.detect import read_model
-    from shohin.formats.files import ModelFile
     from shohin.runtime.pool import thread_count
+    from shohin.training.trainer import session_of
 
     origin = click.get_current_context().get_parameter_source
     if train is None and (given := [n for n in settings if origin(n) != ParameterSource.DEFAULT]):
@@ -119,24 +118,22 @@ def compile_model(
     if output.exists() and not output.is_dir():
         raise InputError(f"cannot write into {output}: it is not a folder")
     system = target or f"{platform.machine()}-linux"
-    machine = Machine(named_target(system, cpu), thread_count(threads))
-    handle = ModelHandle(model)
-    source = read_model(ModelFile(handle.contents, handle.path))
+    processor, threads = named_target(system, cpu), thread_count(threads)
     if train is None:
+        source = described(handle := ModelHandle(model))
         if source.training and source.training.untrained:
             logging.getLogger("shohin").warning(
                 "%s has no saved weights, so the export has its initialisers' values", model
             )
         fixed = dict(map(_constant, constants))
         free = [spec for spec in source.inputs if spec.name not in fixed]
-        layout = Layout(
-            deploy_inference(source, machine, options.named_shapes(shapes, free), fixed)
-        )
+        named = options.named_shapes(shapes, free)
+        layout = Layout(deploy_inference(handle, source, processor, threads, named, fixed))
     else:
         with options.make_trainer(model, train=train, shapes=shapes, **settings) as trainer:
-            layout = deploy_training(source, machine, trainer)
+            layout = deploy_training(session_of(trainer), processor, threads)
     _report(layout, write_export(layout, output, name), as_json)
-    if cpu is None and machine.target.is_x86 and not as_json:
+    if cpu is None and processor.is_x86 and not as_json:
         say("This runs on any x86-64 processor. For most since 2015, --cpu x86-64-v3 is faster.")
 
 

@@ -1,1 +1,1 @@
-"""From a file and options to a program. `client` is light; the rest loads only on a cache miss."""
+"""From a job to a bundle. `client.compile` is the way in, and `building` does the work."""

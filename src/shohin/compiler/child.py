@@ -1,92 +1,110 @@
-"""The compiler in a process of its own, whose memory goes back to the system when it ends.
+"""The compiler in processes of its own, whose memory goes back to the system when they end.
 
-Both ends of the pipes are ours, so pickle carries the requests.
+Under a budget there are two, one after the other. The first reads, plans and writes each kernel's
+text to a file. The second is LLVM, with neither NumPy nor weights. Both ends of the pipes are ours,
+so pickle carries the job.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import IO, Any
 
+from shohin.backend.codegen import batch
+from shohin.backend.codegen.processors import processor_of
+from shohin.backend.codegen.target import Target
+from shohin.compiler import entries
+from shohin.compiler.bundles import Bundle
 from shohin.compiler.identity import ModelHandle
-from shohin.compiler.requests import Request
+from shohin.compiler.jobs import Budget, Job
 from shohin.errors import ShohinError
-from shohin.runtime.cache import cache_folder
-from shohin.runtime.memory import peak_resident
+from shohin.runtime import cache
+from shohin.runtime.program import Code, Image
 
 
-class Child:
-    def __init__(self, handle: ModelHandle, at_path: bool) -> None:
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(
-                [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-            ),
-            "SHOHIN_CACHE": str(cache_folder().parent),
-            "MALLOC_MMAP_THRESHOLD_": "262144",  # Freed arrays then go straight back to the system.
-        }
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment,
-        )
-        assert self._process.stdin and self._process.stdout
-        self._requests, self._answers = self._process.stdin, self._process.stdout
-        size = 0 if at_path else len(handle.contents)
-        with contextlib.suppress(BrokenPipeError):
-            pickle.dump((handle.path, at_path, size), self._requests)
-            self._requests.writelines(handle.pieces() if size else ())
-
-    def ask(self, request: Request) -> tuple[bytes, int]:
-        """The encoded answer, and the child's peak memory so far."""
+def _ask(module: str, question: Any, contents: Iterable[memoryview], spool: IO[bytes]) -> Any:
+    """Run one child to its end. Gives its reply, and the peak memory of both processes."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),
+        "MALLOC_MMAP_THRESHOLD_": "131072",  # Freed arrays then go straight back to the system.
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", module, str(spool.fileno())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        pass_fds=[spool.fileno()],
+    ) as process:
+        assert process.stdin and process.stdout
         try:
-            pickle.dump(request, self._requests)
-            self._requests.flush()
-            reply: tuple[bytes, int] | ShohinError = pickle.load(self._answers)
-        except (BrokenPipeError, EOFError):
-            status = self._process.wait()
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                pickle.dump(question, process.stdin)
+                process.stdin.writelines(contents)
+            reply, peak = pickle.load(process.stdout)
+        except EOFError:
+            status = process.wait()
             hint = ", probably for lack of memory" if status == -signal.SIGKILL else ""
             raise ShohinError(f"the compiler's process ended with status {status}{hint}") from None
-        if isinstance(reply, ShohinError):
-            raise reply
-        return reply
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._answers.close()
-        with contextlib.suppress(BrokenPipeError):
-            self._requests.close()
+        finally:
+            process.kill()
+    if isinstance(reply, ShohinError):
+        raise reply
+    return reply, peak
 
 
-def _serve() -> None:
-    from shohin.compiler.client import encode
-    from shohin.compiler.service import Service
+def answer_in_children(
+    model: ModelHandle, at_path: bool, job: Job[Any], target: Target, budget: Budget | None
+) -> tuple[Any, int]:
+    """The answer, and the most memory that this process and a child held together."""
+    shelf = cache.cache_folder()
+    with tempfile.TemporaryFile(dir=shelf) as spool:
+        question = model.path, at_path, model.loading, shelf, job, target, budget
+        entry, peak = _ask(__name__, question, () if at_path else model.pieces(), spool)
+        image, starts = b"", []
+        if os.fstat(spool.fileno()).st_size:
+            (image, starts), second_peak = _ask(batch.__name__, processor_of(target), (), spool)
+            peak = max(peak, second_peak)
+    try:
+        answer = entries.decode(entry, shelf)
+    except entries.MissingWeights:
+        raise ShohinError(f"cannot keep the packed weights in {shelf}: is it full?") from None
+    if image:
+        assert isinstance(answer, Bundle)
+        shared = Image(image)
+        programs = {
+            name: replace(each, code=Code(shared, [starts[n] for n in each.code.entries]))
+            for name, each in answer.programs.items()
+        }
+        answer = replace(answer, programs=programs)
+    return answer, peak
 
-    # A terminal or a service manager signals the whole group, and the parent may want to finish.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        path, at_path, size = pickle.load(requests)
-        contents = ModelHandle(path).contents if at_path else memoryview(requests.read(size))
-        service = Service(contents, path)
-        while True:
-            request = pickle.load(requests)
-            try:
-                pickle.dump((encode(service.answer(request)), peak_resident()), answers)
-            except ShohinError as error:
-                pickle.dump(error, answers)
-            answers.flush()
-            gc.collect()  # Graphs are cycles, and the next request should not stand beside these.
+
+def _answer(question: Any, spool: IO[bytes]) -> bytes:
+    from shohin.compiler.assembly import Spooler, generate
+    from shohin.compiler.building import Builder
+    from shohin.formats.files import ModelFile, map_file
+
+    path, at_path, loading, shelf, job, target, budget = question
+    if not at_path:
+        contents = memoryview(sys.stdin.buffer.read())
+    else:
+        contents = memoryview(b"") if path.is_dir() else map_file(path).contents
+    with cache.using_only(shelf):
+        builder = Builder(
+            ModelFile(contents, path, loading), Spooler(spool) if budget else generate
+        )
+        return entries.encode(builder.answer(job, target, budget))
 
 
 if __name__ == "__main__":
-    _serve()
+    batch.serve(_answer)

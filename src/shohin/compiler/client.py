@@ -1,126 +1,150 @@
-"""Answers requests from the cache and, failing that, by compiling here or in a child process."""
+"""`compile`: answers a job from the cache and, failing that, here or in a child process."""
 
 from __future__ import annotations
 
-import json
+import logging
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+import threading
+from collections.abc import Callable
+from typing import cast
 
-from shohin.compiler.description import Description
-from shohin.compiler.identity import ModelHandle, ModelLike, compiler_identity, file_identity
-from shohin.compiler.requests import Answer, Describe, Export, Request
-from shohin.errors import ModelError, ShohinError
+from shohin.backend.codegen.processors import has_llvm
+from shohin.backend.codegen.target import Target, host_target
+from shohin.compiler.bundles import Bundle, Description
+from shohin.compiler.entries import Question
+from shohin.compiler.identity import ModelHandle, ModelLike
+from shohin.compiler.jobs import Answer, Budget, Describe, Export, Job
+from shohin.errors import InputError, UnsupportedError
 from shohin.runtime import cache
-from shohin.runtime.program import Program
+from shohin.sizes import MEBIBYTE, format_size
 
-if TYPE_CHECKING:
-    from shohin.compiler.child import Child
-    from shohin.compiler.service import Service
+_log = logging.getLogger("shohin")
 
-
-def encode(answer: Answer) -> bytes:
-    sizes = {name: pages.size for name, pages in answer.weights.items()}
-    program = answer.program.to_bytes() if answer.program else b""
-    return json.dumps([answer.facts, sizes]).encode() + b"\n" + program
+# A process that forked in the middle of compiling would find imports half done and locks held.
+_compiling = threading.RLock()
 
 
-def _decode(entry: bytes | None) -> Answer | None:
-    if entry is None:
-        return None
-    header, _, program = entry.partition(b"\n")
-    facts, sizes = json.loads(header)
-    found = {name: cache.load_weights(name, size) for name, size in sizes.items()}
-    weights = {name: pages for name, pages in found.items() if pages}
-    if len(weights) < len(sizes):
-        return None
-    return Answer(facts, Program.from_bytes(program) if program else None, weights)
+def _after_fork_in_child() -> None:
+    global _compiling
+    _compiling = threading.RLock()
 
 
-def _unchanged(companions: dict[str, Any]) -> bool:
-    return all(file_identity(path) == identity for path, identity in companions.items())
+os.register_at_fork(
+    before=lambda: _compiling.acquire(),
+    after_in_parent=lambda: _compiling.release(),
+    after_in_child=_after_fork_in_child,
+)
 
 
-class Compiler:
-    """With `isolated`, this process never pays the compiler's memory. With None, it does so only
-    where that is next to nothing: the compiler is already imported, and the model is small."""
+def compile(
+    model: ModelHandle,
+    job: Job[Answer],
+    target: Target | None = None,
+    budget: Budget | None = None,
+    make_room: Callable[[], None] = lambda: None,
+) -> Answer:
+    """The answer, for this processor unless `target` names another.
 
-    def __init__(
-        self, model: ModelLike, isolated: bool | None = False, with_classes: bool = False
-    ) -> None:
-        self.handle = ModelHandle(model)
-        self.peak: int | None = None  # The most memory that a child has held.
-        small = len(self.handle.contents) < 1 << 20 and "shohin.compiler.service" in sys.modules
-        self._isolated = not small if isolated is None else isolated
-        self._service: Service | None = None
-        self._child: Child | None = None
-        self._busy = 0
-        self._companions: dict[str, Any] = {}
-        self.first_answer = self.ask(Describe(with_classes))
-        self._companions = self.first_answer.facts["companions"]
-        self.description = Description(self.handle, self.first_answer.facts)
-
-    def ask(self, request: Request) -> Answer:
-        identity = compiler_identity(), self.handle.identity, self._companions, request
-        key = cache.digest(repr(identity).encode())
-        answer = _decode(cache.load_entry(key))
-        if answer and _unchanged(answer.facts.get("companions", {})):
-            return answer
-        with self.working():
-            answer = self._compile(request)
-        if not isinstance(request, Export):
-            cache.save_entry(key, encode(answer))
-            cache.prune()
-        return answer
-
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Keep one child for several requests. It ends with the outermost of these."""
-        self._busy += 1
-        try:
-            yield
-        finally:
-            self._busy -= 1
-            if not self._busy and self._child:
-                child, self._child = self._child, None
-                child.close()
-            if not self._busy:
-                self.handle.release()
-
-    def _compile(self, request: Request) -> Answer:
-        at_path = self.handle.is_at_path()
-        if not self._isolated:
-            from shohin.compiler.service import Service
-
-            if self._service is None:
-                self._require_companions()
-                self._service = Service(self.handle.contents, self.handle.path)
-            return self._service.answer(request)
-        from shohin.compiler.child import Child
-
-        if self._child is None:
-            self._require_companions()
-            self._child = Child(self.handle, at_path)
-        entry, peak = self._child.ask(request)
-        self.peak = max(self.peak or 0, peak)
-        answer = _decode(entry)
-        if answer is None:
-            raise ShohinError(
-                f"cannot keep the packed weights in {cache.cache_folder()}: is it full?"
-            )
-        return answer
-
-    def _require_companions(self) -> None:
-        if not _unchanged(self._companions):
-            listed = ", ".join(self._companions)
-            raise ModelError(f"{listed} changed since the model was loaded; load it again")
+    Its footprint is within the budget, or MemoryBudgetError is raised. `make_room` is called
+    before a compiler starts, so that the caller can give up memory for it.
+    """
+    target = target or host_target()
+    question = Question(model, job, target, budget)
+    found = [] if isinstance(job, Export) else _cached(model, job, budget, question)
+    if found:
+        return found[0]
+    cache.cache_folder()  # Raises if there is nowhere to write.
+    if job.needs_code and not _has_llvm():
+        raise UnsupportedError(
+            f"the cache, {cache.location()}, has nothing for this model with these shapes and "
+            "options on this processor, and llvmlite is not installed to compile it. Fill the "
+            "cache with `shohin prepare`, given the same options and this version of Shohin, or "
+            "install llvmlite"
+        )
+    make_room()
+    answer = _build(model, job, target, budget)
+    kept = isinstance(job, Export) or question.keep(answer)
+    if not kept and cache.cache_folder().name.startswith(cache.PREPARED):
+        raise InputError(f"cannot write to {cache.cache_folder()}: is the disk full?")
+    return answer
 
 
-def open_compiler(model: ModelLike, budgeted: bool = False) -> Compiler:
-    """One for training. Under a budget, even parsing the model is left to a child process."""
-    return Compiler(model, isolated=True if budgeted else None, with_classes=True)
+def _has_llvm() -> bool:
+    with _compiling:
+        return has_llvm()
+
+
+def _describes(description: Description, model: ModelHandle) -> bool:
+    """A file of the same contents may have other companions, which it may find by its name."""
+    named_alike = description.name == (model.path and model.path.name)
+    return not description.companions or (named_alike and model.has(description.companions))
+
+
+def _cached(
+    model: ModelHandle, job: Job[Answer], budget: Budget | None, question: Question
+) -> list[Answer]:
+    """A list of the answer that will do, or an empty one."""
+    with_fewer_threads = []
+    for earlier, answer in question.answers():
+        if not job.accepts(earlier, answer):
+            continue
+        if isinstance(answer, Description) and not _describes(answer, model):
+            continue
+        if isinstance(answer, Bundle) and job.needs_code:
+            if budget and not budget.holds(answer):
+                continue
+            if earlier.threads < job.threads:
+                with_fewer_threads.append((earlier.threads, answer))
+                continue
+        return [cast("Answer", answer)]
+    if not with_fewer_threads or _has_llvm():
+        return []
+    threads, answer = max(with_fewer_threads, key=lambda pair: pair[0])
+    _log.warning(
+        "the cache was prepared with --threads %d, so not all of %d are used", threads, job.threads
+    )
+    return [cast("Answer", answer)]
+
+
+def _build(model: ModelHandle, job: Job[Answer], target: Target, budget: Budget | None) -> Answer:
+    at_path, isolated = model.is_at_path(), model.isolated
+    if isolated is None:
+        isolated = len(model.contents) >= MEBIBYTE or "shohin.compiler.building" not in sys.modules
+    if not isolated:
+        with _compiling:
+            from shohin.compiler.building import Builder
+            from shohin.formats.files import ModelFile
+
+            if model.builder is None:
+                model.builder = Builder(ModelFile(model.contents, model.path, model.loading))
+            try:
+                return model.builder.answer(job, target, budget)
+            finally:
+                model.release()
+    with _compiling:
+        from shohin.compiler.child import answer_in_children
+    answer, peak = answer_in_children(model, at_path, job, target, budget)
+    if budget and peak > budget.total and not model.warned:
+        model.warned = True
+        _log.warning(
+            "compiling took %s, which is more than the budget of %s. Later starts find the result "
+            "in the cache and keep the budget; `shohin prepare` fills a cache ahead of time, on "
+            "this machine or another",
+            format_size(peak),
+            format_size(budget.total),
+        )
+    model.compile_peak = max(model.compile_peak or 0, peak)
+    return cast("Answer", answer)
+
+
+def described(model: ModelHandle, with_classes: bool = False) -> Description:
+    """This comes before any other job, since their keys cover the files that it finds."""
+    description = compile(model, Describe(with_classes))
+    model.companions = description.companions
+    return description
 
 
 def describe(model: ModelLike, budgeted: bool = False) -> Description:
-    return open_compiler(model, budgeted).description
+    """Under a budget, even parsing the model is left to a child process."""
+    return described(ModelHandle(model, isolated=budgeted or None), with_classes=True)

@@ -1,21 +1,28 @@
-"""From a graph to a program."""
+"""From a graph to a schedule of kernels, with a place for every tensor."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from shohin.backend.kernels.kernel import Machine
 from shohin.backend.plan import arena, checker
+from shohin.backend.plan.costs import Cost, estimate
+from shohin.backend.plan.paging import page
 from shohin.backend.plan.scheduling import schedule
 from shohin.backend.plan.selection import Selection
 from shohin.backend.plan.steps import Schedule
+from shohin.backend.plan.views import Buffer
 from shohin.ir.graphs import Graph
 from shohin.transforms.bytes import contract_bytes
 from shohin.transforms.lowering import decompose, expand_narrow_casts, expand_scans
 from shohin.transforms.passes import rewrite
 from shohin.transforms.simplify import simplify
+
+SHARED_BYTES = 32768  # A larger constant is stored apart, for all programs to share.
+
+Watch = Callable[[str, "Graph | Planned"], None]  # Is shown what each stage has made.
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,32 @@ class Planned:
     machine: Machine
     schedule: Schedule
     arena: arena.Arena
+    paged: frozenset[str] = frozenset()  # The variables that live in files.
+    released: frozenset[Buffer] = frozenset()  # The constants that leave memory after each use.
+
+    def cost(self, turns: int = 1) -> Cost:
+        return estimate(self.schedule, self.arena, turns, self.paged, self.released)
+
+    def with_paged(self, is_paged: Callable[[str], bool], gradients: bool) -> Planned:
+        steps, names = page(self.schedule, self.arena.homes, is_paged, gradients)
+        return replace(self, schedule=steps, arena=_placed(steps), paged=names)
+
+    def with_released(self, kept_bytes: int = 0) -> Planned:
+        """The largest constants are kept, as far as `kept_bytes` goes."""
+        shared = [b for b in self.arena.homes if b.contents is not None and b.bytes >= SHARED_BYTES]
+        released = set()
+        for buffer in sorted(shared, key=lambda each: -each.bytes):
+            if buffer.bytes <= kept_bytes:
+                kept_bytes -= buffer.bytes
+            else:
+                released.add(buffer)
+        return replace(self, released=frozenset(released))
+
+
+def _placed(steps: Schedule) -> arena.Arena:
+    placed = arena.place(steps)
+    checker.check(steps, placed.address, placed.size)
+    return placed
 
 
 def plan_graph(
@@ -33,14 +66,18 @@ def plan_graph(
     machine: Machine,
     winograd: bool = True,
     adjust: Callable[[Graph], Graph] = lambda graph: graph,
+    precision: str = "float32",
+    watch: Watch = lambda stage, made: None,
 ) -> Planned:
     """`adjust` may change the graph once it consists of nothing but what kernels compute."""
     graph = simplify(rewrite(graph, [decompose]))
+    watch("simplified", graph)
     if (dtype := machine.target.byte_products) is not None:
         graph = rewrite(graph, [partial(contract_bytes, dtype=dtype)])
     graph = rewrite(graph, [expand_narrow_casts, Selection(machine, winograd).rule])
     graph = rewrite(adjust(graph), [expand_scans])
+    watch("selected", graph)
     steps = schedule(graph, machine)
-    placed = arena.place(steps)
-    checker.check(steps, placed.address, placed.size)
-    return Planned(graph, machine, steps, placed)
+    planned = Planned(graph, machine, steps, _placed(steps))
+    watch("planned", planned)
+    return planned

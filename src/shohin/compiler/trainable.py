@@ -13,7 +13,7 @@ import numpy as np
 from shohin import ops
 from shohin.checking import fits_shape
 from shohin.compiler.inference import arguments
-from shohin.compiler.requests import Prepare
+from shohin.compiler.jobs import Layouts, Task
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.source import Source
 from shohin.ir.composites import BatchNorm
@@ -94,20 +94,22 @@ class Stored:
 
 
 class Trainable:
-    def __init__(self, source: Source, request: Prepare) -> None:
-        self.task = task = request.task
-        self.output = _loss_output(source, task.loss)
+    def __init__(
+        self, source: Source, task: Task, shapes: Sequence[Shape] | None, layouts: Layouts | None
+    ) -> None:
+        self.task = task
+        self.output = task.loss.output(source.outputs)
         # A stored state decides what trains, in case this release would choose otherwise.
-        fixed = dict(request.orders or ())
+        fixed = dict(layouts or {})
         named = {*fixed, *map(lora.adapted_name, fixed)} or set(layers.patterns_of(task.train))
         source = source.initialized(task.seed, task.from_scratch).training_also(named)
         random = np.random.default_rng(task.seed)
-        graph, found = survey(source, request.shapes)
+        graph, found = survey(source, shapes)
         head: list[str] = []
         if task.classes is not None:
             classifier = layers.find_classifier(graph, found)
             source = _with_classes(source, classifier, task.classes, random).training_also(named)
-            graph, found = survey(source, request.shapes)
+            graph, found = survey(source, shapes)
             head = [classifier.weight, *classifier.vectors]
         self.source, self._graph, self._layers = source, graph, found
         self.shapes = [value.shape for value in graph.inputs]  # Some that the model takes.
@@ -243,17 +245,6 @@ class Trainable:
             factors = [arrays.pop(each) for each in lora.adapter_names(name)]
             arrays[name] = adapter.merged(self.source.parameters[name], *factors)
         return self.source.with_tensors(arrays)
-
-
-def _loss_output(source: Source, loss: str) -> int:
-    """Which output the loss is computed from."""
-    if not loss.startswith("output:"):
-        return 0
-    for number, spec in enumerate(source.outputs):
-        if loss.removeprefix("output:") in (spec.name, *spec.aliases):
-            return number
-    listed = ", ".join(repr(spec.name) for spec in source.outputs)
-    raise InputError(f"loss={loss!r} names no output: the model has {listed}")
 
 
 def _listed(shapes: Sequence[Shape]) -> str:

@@ -1,198 +1,173 @@
-"""The compiler's answers to the requests of a trainer."""
+"""A training job's bundle: the way that fits the budget, and its programs' code."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from shohin import ops
-from shohin.backend.codegen.target import Target
-from shohin.backend.kernels.kernel import Machine
-from shohin.backend.plan.costs import estimate
-from shohin.compiler import trainable
-from shohin.compiler.assembly import SaveWeights, assemble
-from shohin.compiler.inference import arguments
-from shohin.compiler.pipeline import Planned, plan_graph
-from shohin.compiler.requests import Examine, Export, Prepare, Train
+from shohin.backend.plan.paging import SMALLEST_PAGED
+from shohin.compiler import drafts
+from shohin.compiler.bundles import (
+    Choices,
+    Estimate,
+    Footprint,
+    Paging,
+    Trained,
+    TrainingBundle,
+)
+from shohin.compiler.drafts import Draft, calibration_values, examine, parts_of
+from shohin.compiler.jobs import Budget, Training
+from shohin.compiler.pipeline import Planned
+from shohin.compiler.search import Candidate, Search, refusal
+from shohin.compiler.toolchain import Toolchain, code_bytes
 from shohin.compiler.trainable import Trainable
-from shohin.errors import ShohinError
-from shohin.formats.files import map_file
-from shohin.formats.source import Source
-from shohin.formats.writing import write_model
-from shohin.ir.contraction import Conv, Matmul
-from shohin.ir.control import Scan
-from shohin.ir.core import Primitive, Value
-from shohin.ir.gradient import reached
-from shohin.ir.graphs import Graph
+from shohin.errors import MemoryBudgetError
+from shohin.runtime.abi import WEIGHTS
+from shohin.runtime.memory import PAGE
 from shohin.runtime.program import Program
-from shohin.specs import Shape, TrainingSettings
-from shohin.transforms.autodiff import losses, optimizers
-from shohin.transforms.autodiff.prefix import split_frozen_prefix
-from shohin.transforms.autodiff.step import Objective, is_micro_batch_loop, step_graph
-from shohin.transforms.batching import in_parts
-from shohin.transforms.lowering import scan_as_while
-from shohin.transforms.passes import rewrite
+from shohin.sizes import MEBIBYTE, format_size
+from shohin.transforms.autodiff import optimizers
 
-Facts = dict[str, Any]
+_CYCLES_PER_KEPT_BYTE = 6  # To hash a sample or read its features back, with a margin.
 
 
-class TrainingCompiler:
-    def __init__(self, source: Source, target: Target) -> None:
-        self._source, self._target = source, target
-        self._trainable: tuple[Prepare, Trainable] | None = None
-        self._estimated: dict[Train, Planned] = {}
+def training_bundle(
+    model: Trainable, job: Training, tools: Toolchain, budget: Budget | None
+) -> TrainingBundle:
+    bundle = TrainingBundle(
+        programs={},
+        tensors={
+            name: Trained(
+                stored.array.shape,
+                stored.order,
+                model.variables[name].dtype,
+                stored.is_statistic,
+                tools.save(stored.contents),
+            )
+            for name, stored in model.tensors.items()
+        },
+        moments=tuple(optimizers.moment_prefixes(job.task.optimizer)),
+        needs_calibration=bool(calibration_values(model, model.shapes)[1]),
+        choices=job.choices or Choices(),
+        paging=job.paging or Paging.NOTHING,
+    )
+    return _Programs(model, job, tools, bundle).within(budget) if job.programs else bundle
 
-    def classes(self) -> int | None:
-        try:
-            return trainable.classes_of(*trainable.survey(self._source, None))
-        except ShohinError:
-            return None
 
-    def trainable(self, request: Prepare) -> Trainable:
-        if self._trainable is None or self._trainable[0] != request:
-            self._trainable = request, Trainable(self._source, request)
-        return self._trainable[1]
-
-    def answer(
-        self, request: Prepare | Examine | Train | Export, save: SaveWeights
-    ) -> tuple[Facts, Program | None]:
-        if isinstance(request, Prepare):
-            return self._prepare(self.trainable(request), save), None
-        if isinstance(request, Examine):
-            return self._examine(self.trainable(request.prepared), request.shapes), None
-        if isinstance(request, Export):
-            self._export(self.trainable(request.prepared), request)
-            return {}, None
-        model = self.trainable(request.examined.prepared)
-        if request.purpose == "calibrate":
-            return self._calibration(model, request, save)
-        planned = self._latest_plan(model, request)
-        if planned is None:
-            return {}, None
-        facts = estimate(planned.schedule, planned.arena, self._parts(request))
-        facts["features"] = sum(value.type.bytes for value in planned.graph.outputs)
-        facts["boundary"] = facts["features"] + sum(
-            value.type.bytes for value in planned.graph.inputs
-        )
-        if request.plan_only:
-            return facts, None
-        facts |= {"timeline": planned.arena.timeline(), "placements": planned.arena.alternatives()}
-        prefixes = optimizers.moment_prefixes(model.task.optimizer) if request.paged else []
-        paged = {prefix + name for prefix in prefixes for name in model.weights}
-        return facts, assemble(planned, save, paged)
-
-    def _prepare(self, model: Trainable, save: SaveWeights) -> Facts:
-        return {
-            "moments": optimizers.moment_prefixes(model.task.optimizer),
-            "needs_calibration": bool(self._calibration_values(model, model.shapes)[1]),
-            "tensors": {
-                name: {
-                    "shape": stored.array.shape,
-                    "order": stored.order,
-                    "dtype": model.variables[name].dtype.name,
-                    "is_statistic": stored.is_statistic,
-                    "contents": save(stored.contents),
-                }
-                for name, stored in model.tensors.items()
-            },
+class _Programs:
+    def __init__(
+        self, model: Trainable, job: Training, tools: Toolchain, bundle: TrainingBundle
+    ) -> None:
+        assert job.shapes is not None
+        self._model, self._job, self._tools, self._bundle = model, job, tools, bundle
+        self._shapes = job.shapes
+        takes_batches = not {"run", "calibrate"}.issuperset(job.programs)
+        self._behaviour = examine(model, job.shapes) if takes_batches else None
+        self._latest: dict[tuple[str, Choices], Draft | None] = {}
+        self._sizes = {
+            prefix + name: tensor.size * tensor.dtype.itemsize
+            for name, tensor in bundle.tensors.items()
+            for prefix in (WEIGHTS, *(() if tensor.is_statistic else bundle.moments))
         }
 
-    def _examine(self, model: Trainable, shapes: Sequence[Shape]) -> Facts:
-        graph, apart = model.forward(shapes)
-        (output,), loss = graph.outputs, model.task.loss
-        separable = apart and not model.task.batch_norm
-        flowing = reached(output)
-        halves = split_frozen_prefix(graph) if separable else None
-        return {
-            "separable": separable,
-            "divisible": separable and model.is_divisible(shapes),
-            "has_prefix": bool(
-                halves and any(isinstance(n.operation, Conv | Matmul) for n in halves[0].nodes)
-            ),
-            "unreached": [name for name, value in model.weights.items() if value not in flowing],
-            "output_shape": output.shape,
-            "class_axis": losses.class_axis(output, model.classes),
-            "absorbed": losses.absorbed(loss, output) is not None,
-            "probabilities": losses.are_probabilities(loss, output),
-        }
+    def _parts(self, choices: Choices) -> int:
+        return parts_of(self._shapes, choices)
 
-    def _parts(self, request: Train) -> int:
-        shapes, size = request.examined.shapes, request.choices.micro_batch
-        return shapes[0][0] // size if size else 1
+    def _draft(self, name: str, choices: Choices) -> Draft | None:
+        """None if it needs a frozen prefix, and none can be split off."""
+        if (name, choices) not in self._latest:
+            if self._latest:
+                self._latest.clear()
+                gc.collect()  # Graphs are cycles, and the next should not stand beside the last.
+            self._latest[name, choices] = drafts.draft(
+                self._model, self._job, name, choices, self._tools
+            )
+        return self._latest[name, choices]
 
-    def _latest_plan(self, model: Trainable, request: Train) -> Planned | None:
-        """A search tends to end on the plan that it then asks the code of."""
-        key = replace(request, paged=False, plan_only=False)
-        planned = self._estimated.pop(key, None)
-        self._estimated.clear()
-        planned = planned or self._plan(model, request)
-        if planned and request.plan_only:
-            self._estimated[key] = planned
-        return planned
-
-    def _plan(self, model: Trainable, request: Train) -> Planned | None:
-        """None if the request needs a frozen prefix, and none can be split off."""
-        choices, parts, task = request.choices, self._parts(request), model.task
-        shapes = request.examined.shapes
-        forward, _ = model.forward([(n[0] // parts, *n[1:]) if parts > 1 else n for n in shapes])
-        machine = Machine(self._target, request.threads)
-        if request.purpose == "prefix" or request.after_prefix:
-            if (halves := split_frozen_prefix(forward)) is None:
-                return None
-            if request.purpose == "prefix":
-                return plan_graph(in_parts(halves[0], parts), machine, choices.winograd)
-            forward = halves[1]
-        axis = losses.class_axis(forward.outputs[0], model.classes)
-        own = model.source.training or TrainingSettings()
-        objective = Objective(
-            task.loss, axis, task.batch_norm, task.seed, task.optimizer, task.clip_norm, own
-        )
-        graph = step_graph(
-            forward, model.weights, objective, request.purpose, parts, choices.segments
+    def _paged_variables(self, paging: Paging) -> frozenset[str]:
+        return frozenset(
+            name
+            for name, size in self._sizes.items()
+            if size >= SMALLEST_PAGED
+            and (Paging.WEIGHTS if name.startswith(WEIGHTS) else Paging.OPTIMISER) in paging
         )
 
-        def pack_each_turn(operation: Primitive, inputs: list[Value]) -> list[Value] | None:
-            if isinstance(operation, Scan) and is_micro_batch_loop(operation):
-                return scan_as_while(operation, inputs, hoist=False)
-            return None
+    def _with_paging(self, planned: Planned, paging: Paging) -> Planned:
+        if paging & ~Paging.FROZEN:
+            is_paged = self._paged_variables(paging).__contains__
+            planned = planned.with_paged(is_paged, Paging.GRADIENTS in paging)
+        return planned.with_released() if Paging.FROZEN in paging else planned
 
-        def adjust(graph: Graph) -> Graph:
-            return graph if choices.hoist else rewrite(graph, [pack_each_turn])
-
-        return plan_graph(graph, machine, choices.winograd, adjust)
-
-    def _calibration_values(
-        self, model: Trainable, shapes: Sequence[Shape]
-    ) -> tuple[list[Value], dict[str, Value]]:
-        source, inputs = model.source, arguments(model.source, shapes)
-        state = {name: ops.constant(array) for name, array in source.state.items()}
-        return inputs, dict(source.calibration_values(inputs, state | model.stand_ins()))
-
-    def _calibration(
-        self, model: Trainable, request: Train, save: SaveWeights
-    ) -> tuple[Facts, Program]:
-        """A program that gives the lowest and the highest value of each tensor in "names"."""
-        inputs, values = self._calibration_values(model, request.examined.shapes)
-        ranges = [
-            ops.stack([ops.reduce_min(each), ops.reduce_max(each)]) for each in values.values()
-        ]
-        graph = model.adapted(Graph(tuple(inputs), tuple(ranges)))
-        planned = plan_graph(
-            graph, Machine(self._target, request.threads), request.choices.winograd
+    def _measured(self, planned: Planned, choices: Choices, paging: Paging) -> Candidate:
+        cost, paged = planned.cost(self._parts(choices)), self._paged_variables(paging)
+        held = {n: -(-size // PAGE) * PAGE for n, size in self._sizes.items() if n not in paged}
+        trained = sum(size for name, size in held.items() if name.startswith(WEIGHTS))
+        footprint = Footprint(
+            weights=trained + cost.constants,
+            optimiser=sum(held.values()) - trained,
+            arena=planned.arena.size,
+            code=code_bytes(cost),
+            frozen=cost.constants,
         )
-        return {"names": list(values)}, assemble(planned, save)
+        return Candidate(choices, paging, footprint, cost.cycles)
 
-    def _export(self, model: Trainable, request: Export) -> None:
-        state, offset, contents = map_file(Path(request.state)).contents, 0, {}
-        for name, variable in model.variables.items():
-            stored = np.frombuffer(state, variable.dtype, variable.size, offset)
-            contents[name] = stored.reshape(variable.shape)
-            offset += stored.nbytes
-        source = model.with_contents(contents)
-        if request.ranges:
-            source = source.with_ranges(request.ranges)
-        write_model(source, Path(request.path), request.metadata)
+    def _candidate(self, choices: Choices, paging: Paging) -> Candidate:
+        draft = self._draft(self._job.programs[0], choices)
+        assert draft is not None
+        return self._measured(self._with_paging(draft.planned, paging), choices, paging)
+
+    def _choose(self, budget: Budget | None) -> tuple[Candidate, float]:
+        """The way to take a step, and how much slower it is than the fastest."""
+        divisible = self._behaviour and self._behaviour.divisible
+        search = Search(self._candidate, self._shapes[0][0] if divisible else 1)
+        found = fastest = search.fastest()
+        if (choices := self._job.choices) is None:
+            found = search.within(budget, fastest) if budget else fastest
+        elif budget is None:
+            found = self._candidate(choices, Paging.NOTHING)
+        else:  # They are a checkpoint's, and others would round differently.
+            found = search.paged_to_fit(choices, budget)
+            if found.footprint.total > budget.room + budget.slack:
+                raise refusal(budget, found.footprint)
+        return found, max(found.cycles / fastest.cycles, 1.0)
+
+    def _prefix_saves_time(self, choices: Choices) -> bool:
+        if (draft := self._draft("prefix", choices)) is None:
+            return False
+        graph = draft.planned.graph
+        boundary = sum(value.type.bytes for value in (*graph.inputs, *graph.outputs))
+        return draft.planned.cost(self._parts(choices)).cycles >= boundary * _CYCLES_PER_KEPT_BYTE
+
+    def within(self, budget: Budget | None) -> TrainingBundle:
+        """The first program decides the way, and the others follow it."""
+        bundle, slowdown = replace(self._bundle, behaviour=self._behaviour), 1.0
+        if self._job.paging is None:
+            found, slowdown = self._choose(budget)
+            bundle = replace(bundle, choices=found.choices, paging=found.paging)
+        choices, paging = bundle.choices, bundle.paging
+        if self._job.after_prefix and not self._prefix_saves_time(choices):
+            return bundle
+        programs: dict[str, Program] = {}
+        paged, footprints = set(self._paged_variables(paging)), []
+        for name in self._job.programs:
+            draft = self._draft(name, choices)
+            assert draft is not None
+            planned, ports = self._with_paging(draft.planned, paging), draft.ports
+            footprints.append(self._measured(planned, choices, paging).footprint)
+            if budget and (over := footprints[-1].total - budget.room - budget.slack) > 0:
+                raise MemoryBudgetError(
+                    f"the program {name!r} takes {format_size(budget.total + over)}, which is "
+                    f"more than the budget of {format_size(budget.total)}",
+                    budget.total + over + 2 * MEBIBYTE,
+                )
+            if not programs:
+                cost, arena = planned.cost(self._parts(choices)), planned.arena
+                timeline, placements = arena.timeline(), arena.alternatives()
+                estimate = Estimate(cost.cycles, slowdown, cost.written, timeline, placements)
+                bundle = replace(bundle, estimate=estimate)
+            program = self._tools.program(planned)
+            programs[name] = program.with_ports(ports) if ports else program
+            paged |= planned.paged
+            del draft, planned
+        footprint = max(footprints, key=lambda each: each.total)
+        return replace(bundle, programs=programs, footprint=footprint, paged=frozenset(paged))

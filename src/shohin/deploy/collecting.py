@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shohin.compiler.client import describe
+from shohin.compiler.client import described
+from shohin.compiler.identity import ModelHandle
 from shohin.deploy import stored
 from shohin.errors import InputError
 from shohin.specs import Array, dtype_named
@@ -22,7 +23,7 @@ class _Saved(NamedTuple):
     model: str  # Its digest.
     settings: dict[str, Any]  # The Trainer's.
     weights: dict[str, Array]  # In the file's layouts.
-    orders: dict[str, list[int]]
+    orders: dict[str, tuple[int, ...]]
 
 
 def _read(path: Path) -> _Saved:
@@ -38,7 +39,7 @@ def _read(path: Path) -> _Saved:
             weights[name] = array.reshape(shape).transpose(np.argsort(trained["order"])).copy()
         settings = {name: manifest["trainer"][name] for name in _SETTINGS}
         settings["from_scratch"] = manifest["trainer"].get("from_scratch", False)
-        orders = {name: trained["order"] for name, trained in manifest["trained"].items()}
+        orders = {name: tuple(each["order"]) for name, each in manifest["trained"].items()}
         return _Saved(manifest["model"], settings, weights, orders)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from None
@@ -52,18 +53,22 @@ def read_weights(state: str | os.PathLike[str]) -> dict[str, Array]:
 def collect(model: Path, state: Path, output: Path, data: Any, normalize: str | None) -> None:
     """Write the model with the device's weights. A quantised one is calibrated on `data`."""
     saved = _read(state)
-    if saved.model != describe(model).digest():
+    described(handle := ModelHandle(model), with_classes=True)
+    if saved.model != handle.digest():
         raise InputError(f"{state} was trained from another model than {model}")
     if broken := [name for name, array in saved.weights.items() if not np.isfinite(array).all()]:
         raise InputError(f"{state} is damaged: {broken[0]!r} has NaN or infinite values")
     with Trainer(model, normalize=normalize, **saved.settings) as trainer:
         session = session_of(trainer)
-        session.take_over(saved.orders)
+        session.restart(saved.orders)
+        feeding = session.feeding
+        if data is None:
+            session.ready(*feeding.stated_batch(pictures=False))
+            if session.state.needs_calibration:
+                raise InputError(f"{model} is quantised, so it needs --data to be calibrated on")
         trainer.set_weights(saved.weights)
         if data is not None:
-            examples = session.evaluation_data(data)
-            session.ready(examples.shapes, examples.pictures)
-            session.note_training(examples)
-        elif session.planned().needs_calibration:
-            raise InputError(f"{model} is quantised, so it needs --data to be calibrated on")
+            examples = feeding.evaluation_data(data)
+            session.ready(*feeding.full_batch(examples.shapes, examples.pictures))
+            feeding.note_training(examples)
         trainer.export(output)

@@ -1,42 +1,21 @@
-"""Compiles a model's forward pass for an export."""
+"""A model's forward pass, for an export."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from shohin import checking, ops
-from shohin.backend.kernels.kernel import Machine
-from shohin.compiler.assembly import assemble, raw_bytes
-from shohin.compiler.inference import forward_graph
-from shohin.compiler.pipeline import plan_graph
+import numpy as np
+
+from shohin import checking
+from shohin.backend.codegen.target import Target
+from shohin.compiler.bundles import Description
+from shohin.compiler.client import compile
+from shohin.compiler.identity import ModelHandle
+from shohin.compiler.jobs import Inference
 from shohin.deploy.layout import Deployment, Entry
 from shohin.errors import InputError, UnsupportedError
-from shohin.formats.source import Source
-from shohin.ir.core import Value
-from shohin.ir.graphs import Graph
-from shohin.ir.staging import ValueNeeded
-from shohin.runtime.cache import digest
-from shohin.runtime.program import Program
 from shohin.specs import Array, Shape, TensorSpec
-
-
-@dataclass
-class Builder:
-    """Makes programs for one machine. They share one copy of each constant."""
-
-    machine: Machine
-    constants: dict[str, memoryview] = field(default_factory=dict)
-
-    def save(self, array: Array) -> str:
-        contents = raw_bytes(array)
-        name = digest(contents)
-        self.constants[name] = contents
-        return name
-
-    def program(self, graph: Graph, winograd: bool = True) -> Program:
-        return assemble(plan_graph(graph, self.machine, winograd), self.save)
 
 
 def by_input(given: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Any]:
@@ -62,43 +41,53 @@ def fixed_shape(spec: TensorSpec, given: Shape | None) -> Shape:
     return fixed
 
 
-def _constant_input(spec: TensorSpec, contents: Any) -> Value:
+def _constant_input(spec: TensorSpec, contents: Any) -> Array:
     array = checking.with_type(spec, contents)
     if array.size == 1 and spec.shape is not None:
         array = array.reshape([1] * len(spec.shape))
     checking.check_shape(spec, array.shape)
-    return ops.constant(array)
+    return array
 
 
-def exported_graph(source: Source, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Graph:
-    try:
-        return forward_graph(source, inputs, tensors)
-    except ValueNeeded as needed:
-        raise UnsupportedError(
-            f"{needed}, and an export has fixed shapes; if an input's value settles it, "
-            "give that with --constant NAME=VALUE"
-        ) from None
+def initial_state(description: Description) -> dict[str, Array]:
+    """The variables that do not start as zeros."""
+    state = description.state.items()
+    return {name: np.asarray(first) for name, first in state if not isinstance(first, int)}
 
 
 def deploy_inference(
-    source: Source, machine: Machine, shapes: Mapping[str, Shape], constants: Mapping[str, Any]
+    model: ModelHandle,
+    description: Description,
+    target: Target,
+    threads: int,
+    shapes: Mapping[str, Shape],
+    constants: Mapping[str, Any],
 ) -> Deployment:
     """Inputs that have `constants` are built in, as are the file's defaults for optional ones."""
-    specs = {spec.name: spec for spec in (*source.inputs, *source.optional)}
-    shapes = by_input(shapes, source.inputs)
+    specs = {spec.name: spec for spec in (*description.inputs, *description.optional)}
+    shapes = by_input(shapes, description.inputs)
     fixed = {
         name: _constant_input(specs[name], contents)
         for name, contents in by_input(constants, list(specs.values())).items()
     }
     if both := sorted(shapes.keys() & fixed.keys()):
         raise InputError(f"input {both[0]!r} is a constant, so it takes no --shape")
-    free = [spec for spec in source.inputs if spec.name not in fixed]
-    inputs = [
-        fixed.pop(spec.name)
-        if spec.name in fixed
-        else ops.argument(fixed_shape(spec, shapes.get(spec.name)), spec.dtype, spec.name)
-        for spec in source.inputs
-    ]
-    builder = Builder(machine)
-    run = Entry(builder.program(exported_graph(source, inputs, fixed)), free, source.outputs)
-    return Deployment(machine.target, builder.constants, run, initial=source.state)
+    job = Inference(
+        tuple(
+            fixed[spec.name].shape
+            if spec.name in fixed
+            else fixed_shape(spec, shapes.get(spec.name))
+            for spec in description.inputs
+        ),
+        constants=tuple((name, (a.shape, a.dtype.name, a.tobytes())) for name, a in fixed.items()),
+        threads=threads,
+    )
+    bundle = compile(model, job, target)
+    if bundle.asks:
+        raise UnsupportedError(
+            f"{bundle.asks}, and an export has fixed shapes; if an input's value settles it, "
+            "give that with --constant NAME=VALUE"
+        )
+    free = [spec for spec in description.inputs if spec.name not in fixed]
+    run = Entry(bundle.programs["run"], free, description.outputs)
+    return Deployment(target, run, initial=initial_state(description))

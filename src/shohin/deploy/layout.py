@@ -37,7 +37,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class TrainingEntry(Entry):
-    """Its program has the ports of `autodiff.step`, of which C sees the inputs and the labels."""
+    """Of its ports, C sees the inputs and the labels."""
 
     rate: float
     batch_size: int
@@ -48,7 +48,6 @@ class TrainingEntry(Entry):
 @dataclass(frozen=True)
 class Deployment:
     target: Target
-    constants: Mapping[str, memoryview]  # The regions that are not variables.
     run: Entry
     step: TrainingEntry | None = None
     initial: Mapping[str, Array] = field(default_factory=dict)  # Other variables start as zeros.
@@ -87,7 +86,7 @@ class Layout:
 
         self._constants = {
             **{name: memoryview(program.constants) for name, program in self.programs.items()},
-            **deployment.constants,
+            **{n: np.asarray(p).data for each in programs for n, p in each.weights.items()},
         }
         sizes = {name: len(contents) for name, contents in self._constants.items()}
         start = stored.HEADER_BYTES + self.stored_state_bytes
@@ -100,7 +99,7 @@ class Layout:
         for name, program in self.programs.items():
             self.code += bytes(-len(self.code) % PAGE)
             self.code_offsets[name] = len(self.code)
-            self.code += program.code
+            self.code += program.code.image.contents
             self._add_tables(name, program)
 
         shape = repr((self.words, self.arena_bytes, [each[1:] for each in self._ports()])).encode()
@@ -146,12 +145,12 @@ class Layout:
             else (IN_WEIGHTS, self._constant_offsets[region.name])
             for region in program.regions
         ]
-        rows = []
+        rows, entries = [], program.code.entries
         for step in program.steps:
             assert step.kind not in (abi.RELEASE, abi.FETCH)
             row = {
                 abi.STEP_KIND: (NUMBER, step.kind),
-                abi.STEP_FUNCTION: (IN_CODE, self.code_offsets[name] + step.entry),
+                abi.STEP_FUNCTION: (IN_CODE, self.code_offsets[name] + entries[step.function]),
                 abi.STEP_ARGUMENTS: (IN_ARENA, self.tables + 8 * len(self.words)),
                 abi.STEP_COUNT: (NUMBER, step.amount),
             }

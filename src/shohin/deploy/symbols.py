@@ -90,7 +90,7 @@ def _init(layout: Layout, prefix: str) -> _Symbol:
 
 
 def _drive(code: _Symbol, layout: Layout, name: str) -> None:
-    driver = code.at(layout.code_offsets[name] + layout.programs[name].driver, "@.code")
+    driver = code.at(layout.code_offsets[name] + layout.programs[name].code.driver, "@.code")
     reached = code.invoke(driver, code.at(layout.step_tables[name]), code.address("%table"), 0, -1)
     code.finish_if(reached < 0, ~reached + failure_base(layout, name))
 
@@ -111,8 +111,9 @@ def _step(layout: Layout, prefix: str) -> _Symbol:
     step, samples = layout.deployment.step, Vector(code, "%samples", INDEX, 1)
     assert step is not None
     code.finish_if((samples < step.fewest_samples) | (samples > step.batch_size), BAD_SAMPLES)
-    *batch, shares, rate = step.program.inputs
-    loss, _, norm = step.program.outputs
+    batch = step.program.ports("input") + step.program.ports("label")
+    (shares,), (rate,) = step.program.ports("share"), step.program.ports("rate")
+    (loss,), (norm,) = step.program.ports("loss"), step.program.ports("norm")
 
     def data(port: Port, dtype: DType = _FLOAT) -> Pointer:
         return code.at(layout.tensors + port.offset).retyped(dtype)
@@ -171,7 +172,7 @@ def _work(layout: Layout, prefix: str) -> _Symbol:
     code.finish_if(~(thread - 1).within(layout.threads - 1), BAD_THREADS)
     line = code.table + abi.POOL_THREAD_LINES + thread * abi.LINE
     code.finish_if((line + abi.THREAD_NUMBER).load().differs(thread), BAD_THREADS)
-    code.invoke(code.at(layout.programs["run"].worker, "@.code"), line)
+    code.invoke(code.at(layout.programs["run"].code.worker, "@.code"), line)
     return code
 
 

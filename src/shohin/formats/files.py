@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from shohin.errors import ModelError
 from shohin.formats.strangers import failed_download
+from shohin.specs import Loading
+
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class ModelFile:
 
     contents: memoryview
     path: Path | None
+    loading: Loading = field(default_factory=Loading)
 
     @property
     def name(self) -> str:
@@ -49,6 +54,13 @@ def map_file(path: Path) -> ModelFile:
         with path.open("rb") as file:
             if file.seek(0, 2) == 0:
                 return ModelFile(memoryview(b""), path)
-            return ModelFile(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), path)
+            _mappings.add(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return ModelFile(memoryview(mapping), path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def release_mapped_files() -> None:
+    """Their pages count as resident once they have been read, until they are given back."""
+    for mapping in list(_mappings):
+        mapping.madvise(mmap.MADV_DONTNEED)

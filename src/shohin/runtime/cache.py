@@ -1,7 +1,9 @@
-"""The folder of compiled programs and packed weights. Anything in it may vanish at any time.
+"""The folder of compiled bundles and packed weights. Anything in it may vanish at any time.
 
-It holds machine code, so it is private to its user, and each entry is checked before use. Files
-appear by renaming, so several processes can share it. Weights are named by their content, so all
+It has a shelf, which is a folder, for each user who compiles into it, and one for each processor
+that `shohin prepare` has filled it for. Shelves hold machine code, so a file is trusted only if
+nobody but this user or root can have written it, and each is checked before use. Files appear by
+renaming, so several processes can share a shelf. Weights are named by their contents, so all
 programs that pack a tensor alike map one file.
 """
 
@@ -14,15 +16,19 @@ import os
 import stat
 import time
 import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import cache, partial
 from io import FileIO
 from pathlib import Path
 
+from shohin.errors import InputError
 from shohin.runtime import memory
 from shohin.runtime.memory import Pages
 
 MOST_BYTES = 4 << 30
 MOST_FILES = 8192
+PREPARED = "prepared-"  # Starts the name of a shelf that `shohin prepare` fills.
 _CHECKSUM_BYTES = 32
 _CHECKED_BYTES = 1 << 16  # Smaller weights are checksummed, which is quicker than syncing them.
 _RECENT_SECONDS = 600  # What was used this lately may be about to be mapped, so it stays.
@@ -30,54 +36,111 @@ _PRUNING_SECONDS = 20  # Between looks at the folder, which may hold thousands o
 
 _next_pruning = 0.0
 _loaded: weakref.WeakValueDictionary[tuple[str, int], Pages] = weakref.WeakValueDictionary()
+_only_shelf: ContextVar[Path | None] = ContextVar("only_shelf", default=None)
+_temporary_shelves: dict[Path, Path] = {}  # By the cache that could not be written.
 
 
-def cache_folder() -> Path:
-    return _usable_folder(os.environ.get("SHOHIN_CACHE", ""))
+def location() -> Path:
+    return _location(os.environ.get("SHOHIN_CACHE", ""))
 
 
 @cache
-def _usable_folder(chosen: str) -> Path:
-    """The cache, or a folder for this process alone where that cannot be written or trusted."""
+def _location(chosen: str) -> Path:
     if not chosen:
         import platformdirs
 
         chosen = platformdirs.user_cache_dir("shohin")
-    folder = Path(chosen).absolute() / f"user-{os.geteuid()}"
-    with contextlib.suppress(OSError):
-        for each in (folder.parent, folder):
-            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return Path(chosen).absolute()
+
+
+@contextlib.contextmanager
+def using_only(shelf: Path) -> Iterator[None]:
+    token = _only_shelf.set(shelf)
+    try:
+        yield
+    finally:
+        _only_shelf.reset(token)
+
+
+def _is_trusted(found: os.stat_result) -> bool:
+    return found.st_uid in (os.geteuid(), 0) and not found.st_mode & 0o022
+
+
+def _is_shelf(folder: Path) -> bool:
+    try:
         found = folder.lstat()
-        if _is_private(found) and stat.S_ISDIR(found.st_mode) and os.access(folder, os.W_OK):
-            return folder
+    except OSError:
+        return False
+    return _is_trusted(found) and stat.S_ISDIR(found.st_mode)
+
+
+def shelves() -> list[Path]:
+    """Those that may be read. A copied cache has its maker's, under another user's number."""
+    if only := _only_shelf.get():
+        return [only]
+    folder, names = location(), []
+    with contextlib.suppress(OSError):
+        names = sorted(os.listdir(folder), reverse=True)
+    found = [folder / name for name in names if name.startswith(("user-", PREPARED))]
+    return [each for each in (*found, _temporary_shelves.get(folder)) if each and _is_shelf(each)]
+
+
+def cache_folder() -> Path:
+    """The shelf to write to: this user's or, if that cannot be written, a temporary one."""
+    if only := _only_shelf.get():
+        return only
+    folder = location()
+    if folder not in _temporary_shelves:
+        own = folder / f"user-{os.geteuid()}"
+        with contextlib.suppress(OSError):
+            for each in (folder, own):
+                each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _is_shelf(own) and os.access(own, os.W_OK):
+            return own
+        _temporary_shelves[folder] = _temporary_shelf(folder)
+    return _temporary_shelves[folder]
+
+
+def _temporary_shelf(passed_over: Path) -> Path:
     import shutil
     import tempfile
 
-    parent, process = Path(tempfile.mkdtemp(prefix="shohin-")), os.getpid()
+    try:
+        shelf, process = Path(tempfile.mkdtemp(prefix="shohin-")), os.getpid()
+    except OSError:
+        raise InputError(
+            f"this needs a writable folder, and neither the cache, {passed_over}, nor a temporary "
+            "folder is one: set SHOHIN_CACHE or TMPDIR to a folder that can be written"
+        ) from None
 
     @atexit.register
     def remove() -> None:
         if os.getpid() == process:
-            shutil.rmtree(parent, ignore_errors=True)
+            shutil.rmtree(shelf, ignore_errors=True)
 
-    return _usable_folder(str(parent))
+    return shelf
 
 
 def digest(*parts: bytes | memoryview) -> str:
+    return _digest_of(parts)
+
+
+def _digest_of(parts: Iterable[bytes | memoryview]) -> str:
     hasher = hashlib.sha256()
     for part in parts:
         hasher.update(part)
     return hasher.hexdigest()[:40]
 
 
-def _write(name: str, *parts: bytes | memoryview, durable: bool = False) -> bool:
+def _write(name: str, parts: Iterable[bytes | memoryview], durable: bool = False) -> bool:
+    """A prepared shelf is readable by all, since an image is often built by root for a user."""
     path = cache_folder() / name
     aside = path.with_name(f"{name}.{os.urandom(6).hex()}.part")
+    mode = 0o644 if path.parent.name.startswith(PREPARED) else 0o600
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(aside, "xb", opener=partial(os.open, mode=0o600)) as file:
-            for part in parts:
-                file.write(part)
+        with open(aside, "xb", opener=partial(os.open, mode=mode)) as file:
+            file.writelines(parts)
             if durable:
                 file.flush()
                 os.fdatasync(file.fileno())
@@ -93,22 +156,19 @@ def _checksum(key: str, contents: bytes) -> bytes:
     return hashlib.sha256(key.encode() + contents).digest()
 
 
-def save_entry(key: str, contents: bytes) -> None:
-    _write(f"{key}.entry", _checksum(key, contents), contents)
+def save_entry(key: str, contents: bytes) -> bool:
+    return _write(f"{key}.entry", [_checksum(key, contents), contents])
 
 
-def _is_private(found: os.stat_result) -> bool:
-    return found.st_uid == os.geteuid() and not found.st_mode & 0o022
-
-
-def load_entry(key: str) -> bytes | None:
+def load_entry(key: str, shelf: Path) -> bytes | None:
     try:
-        with (cache_folder() / f"{key}.entry").open("rb", buffering=0) as file:
-            # Whoever may write the folder above ours can have swapped ours since it was checked.
-            if not _is_private(os.fstat(file.fileno())):
+        with (shelf / f"{key}.entry").open("rb", buffering=0) as file:
+            # Whoever may write the folder above a shelf can have swapped it since it was checked.
+            if not _is_trusted(os.fstat(file.fileno())):
                 return None
             stored = file.readall()
-            os.utime(file.fileno())
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())
     except OSError:
         return None
     contents = stored[_CHECKSUM_BYTES:]
@@ -116,44 +176,50 @@ def load_entry(key: str) -> bytes | None:
 
 
 def _is_intact(file: FileIO, name: str, size: int) -> bool:
-    """Large weights would take too long to checksum at each start. Their files get a time that is
-    derived from their name once they are complete, so any later write shows."""
+    """Large weights would take too long to checksum at each start. Once complete, their files get
+    a time that is derived from their name, and they are read through only if that has changed."""
     found = os.fstat(file.fileno())
-    if not _is_private(found) or (found.st_size, found.st_mtime_ns) != (size, _stamp(name)):
+    if not _is_trusted(found) or found.st_size != size:
         return False
-    return size > _CHECKED_BYTES or digest(file.readall()) == name
+    if size > _CHECKED_BYTES and found.st_mtime_ns == _stamp(name):
+        return True
+    return hashlib.file_digest(file, "sha256").hexdigest().startswith(name)
 
 
 def _stamp(name: str) -> int:
     return (10**9 + int(name[:6], 16) * 2) * 10**9
 
 
-def save_weights(contents: memoryview) -> tuple[str, Pages]:
-    """Their name and their pages: of a file if the cache takes one, else of plain memory."""
-    name, size = digest(contents), len(contents)
-    pages = load_weights(name, size)
-    if pages is None and _write(f"{name}.weights", contents, durable=size > _CHECKED_BYTES):
+def save_weights(pieces: Callable[[], Iterable[memoryview]], size: int) -> Pages:
+    """Their pages: of a file if the cache takes one, else of plain memory."""
+    name, shelf = _digest_of(pieces()), cache_folder()
+    pages = load_weights(name, size, shelf)
+    if pages is None and _write(f"{name}.weights", pieces(), durable=size > _CHECKED_BYTES):
         with contextlib.suppress(OSError):
-            os.utime(cache_folder() / f"{name}.weights", ns=(time.time_ns(), _stamp(name)))
-        pages = load_weights(name, size)
-    return name, pages or memory.holding(contents)
+            os.utime(shelf / f"{name}.weights", ns=(time.time_ns(), _stamp(name)))
+        pages = load_weights(name, size, shelf)
+    pages = pages or memory.holding(b"".join(pieces()))
+    pages.name = name
+    return pages
 
 
-def load_weights(name: str, size: int) -> Pages | None:
-    path = cache_folder() / f"{name}.weights"
-    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+def load_weights(name: str, size: int, shelf: Path) -> Pages | None:
+    with contextlib.suppress(OSError), (shelf / f"{name}.weights").open("rb", buffering=0) as file:
         if _is_intact(file, name, size):
-            os.utime(file.fileno(), ns=(time.time_ns(), _stamp(name)))
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno(), ns=(time.time_ns(), _stamp(name)))
             # By file, since what is mapped may be a damaged one that has been replaced since.
             key = name, os.fstat(file.fileno()).st_ino
-            return _loaded.get(key) or _loaded.setdefault(key, memory.mapped(file.fileno(), size))
+            pages = _loaded.get(key) or _loaded.setdefault(key, memory.mapped(file.fileno(), size))
+            pages.name = name
+            return pages
     return None
 
 
 def prune() -> None:
-    """Remove what was used longest ago, until the folder is within its limits."""
+    """Remove what was used longest ago, until this user's shelf is within its limits."""
     global _next_pruning
-    if time.monotonic() < _next_pruning:
+    if time.monotonic() < _next_pruning or _only_shelf.get():
         return
     _next_pruning, files = time.monotonic() + _PRUNING_SECONDS, []
     with contextlib.suppress(OSError), os.scandir(cache_folder()) as entries:

@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -20,6 +21,7 @@ libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 PAGE = mmap.PAGESIZE
+PIECE = 1 << 19  # Bytes that are copied or hashed between two releases.
 _HUGE_PAGE = 2 << 20
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _FAILED = ctypes.c_void_p(-1).value
@@ -29,16 +31,17 @@ class Pages:
     """A mapping that lasts as long as this object or any array made from it."""
 
     def __init__(
-        self, size: int, protection: int, flags: int, file: int = -1, slack: int = 0
+        self, size: int, protection: int, flags: int, file: int = -1, at: int = 0, slack: int = 0
     ) -> None:
         length = max(size, 1) + slack
-        start = libc.mmap(None, length, protection, flags, file, 0)
+        start = libc.mmap(None, length, protection, flags, file, at)
         if start == _FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, libc.munmap, start, length).atexit = False
         self.address: int = start + -start % (slack or 1)
         self.size = size
         self.is_file = file >= 0
+        self.name = ""  # The digest of its contents, if it is a file of the cache.
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
@@ -53,10 +56,20 @@ class Pages:
         """Give the pages back. A file's are read again when touched; others become zeros."""
         libc.madvise(self.address, self.size, mmap.MADV_DONTNEED)
 
+    def pieces(self) -> Iterator[memoryview]:
+        """The contents, without ever holding much of a file's pages."""
+        for start in range(0, self.size, PIECE):
+            yield np.asarray(self)[start : start + PIECE].data
+            if self.is_file:
+                self.release()
 
-def zeroed(size: int) -> Pages:
-    """Large blocks ask for huge pages, though only whole ones, so they hold no more than asked."""
-    huge = size >= _HUGE_PAGE
+
+def zeroed(size: int, sparse: bool = False) -> Pages:
+    """Large blocks ask for huge pages, though only whole ones, so they hold no more than asked.
+
+    A `sparse` block does not, since most of it may never be touched.
+    """
+    huge = size >= _HUGE_PAGE and not sparse
     limits.require(size, "the model")
     try:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -64,7 +77,7 @@ def zeroed(size: int) -> Pages:
     except OSError as error:
         refusal = f"the model needs {size / 2**20:,.0f} MiB more, which the system refused"
         raise MemoryBudgetError(f"{refusal}: {error.strerror}", size) from None
-    whole = size // _HUGE_PAGE * _HUGE_PAGE
+    whole = size // _HUGE_PAGE * _HUGE_PAGE * huge
     libc.madvise(pages.address, whole, mmap.MADV_HUGEPAGE)
     libc.madvise(pages.address + whole, size - whole, mmap.MADV_NOHUGEPAGE)
     return pages
@@ -76,10 +89,10 @@ def holding(contents: bytes | memoryview) -> Pages:
     return pages
 
 
-def mapped(file: int, size: int, writable: bool = False) -> Pages:
+def mapped(file: int, size: int, writable: bool = False, at: int = 0) -> Pages:
     if writable:
-        return Pages(size, _READ_WRITE, mmap.MAP_SHARED, file)
-    return Pages(size, mmap.PROT_READ, mmap.MAP_PRIVATE, file)
+        return Pages(size, _READ_WRITE, mmap.MAP_SHARED, file, at)
+    return Pages(size, mmap.PROT_READ, mmap.MAP_PRIVATE, file, at)
 
 
 def executable(code: bytes) -> Pages:

@@ -1,21 +1,30 @@
-"""A program: the one thing that the compiler makes, whether to run, to cache or to export."""
+"""A program: what one native call runs. It never changes, so any number of callers share it."""
 
 from __future__ import annotations
 
-import json
 import math
-import struct
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import pickle
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from shohin.runtime import memory
+from shohin.runtime.memory import Pages
 from shohin.specs import dtype_named
 
 # Region 0 is the arena and region 1 the program's own small constants. Others are listed.
 ARENA, OWN_CONSTANTS, FIRST_LISTED = range(3)
 
+# A sample's "share" is its weight in the loss, which is zero for the padding of a short batch.
+Role: TypeAlias = Literal[
+    "input", "label", "share", "rate", "output", "loss", "scores", "norm", "gradient"
+]
+
 
 class Region(NamedTuple):
-    """A constant, known by the digest of its bytes, or a variable of the store, by its name."""
+    """A constant, known by the digest of its bytes, or a variable of the workspace, by its name."""
 
     is_variable: bool
     name: str
@@ -28,6 +37,8 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     offset: int
+    role: Role
+    name: str = ""
 
     @property
     def bytes(self) -> int:
@@ -36,8 +47,8 @@ class Port(NamedTuple):
 
 class Step(NamedTuple):
     kind: int  # From `abi`.
-    entry: int  # Where its kernel starts in the code.
-    amount: int  # Its tasks, the step that it jumps to, or the bytes that it pages.
+    function: int  # Its kernel's number among the code's entries.
+    amount: int  # Its tasks, the step that it jumps to, or the bytes that it releases.
     arguments: list[tuple[int, int]]  # Each is a region and an offset in bytes.
     kernel: str = ""
     origins: tuple[str, ...] = ()  # The model's nodes that it computes.
@@ -45,31 +56,61 @@ class Step(NamedTuple):
     complaint: str = ""  # What it means if the kernel fails.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Machine code. It is position-independent, to be loaded at the start of a page."""
+
+    contents: bytes
+
+    @cached_property
+    def pages(self) -> Pages:
+        return memory.executable(self.contents)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Image, (self.contents,)
+
+
+class Code(NamedTuple):
+    image: Image
+    entries: Sequence[int]  # Where each kernel starts, then the driver, then the worker.
+
+    @property
+    def driver(self) -> int:
+        return self.entries[-2]
+
+    @property
+    def worker(self) -> int:
+        return self.entries[-1]
+
+
+def packed(steps: Sequence[Step]) -> bytes:
+    """As objects, the steps of a training program would take megabytes of the budget."""
+    return zlib.compress(pickle.dumps(list(steps)), 1)
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
-    code: bytes  # Position-independent, to be loaded at the start of a page.
+    code: Code
     constants: bytes
-    driver: int
-    worker: int
     threads: int  # The most that may run it: each has its own scratch.
     arena_bytes: int
     regions: list[Region]
+    weights: Mapping[str, Pages]  # The regions that are constants.
     inputs: list[Port]
     outputs: list[Port]
-    steps: list[Step]
-    notes: dict[str, Any] = field(default_factory=dict)  # For whoever asked for it; as JSON.
+    packed_steps: bytes
 
-    def to_bytes(self) -> bytes:
-        header = {name: value for name, value in vars(self).items() if not isinstance(value, bytes)}
-        text = json.dumps(header, separators=(",", ":")).encode()
-        return struct.pack("<QQ", len(text), len(self.code)) + text + self.code + self.constants
+    @property
+    def steps(self) -> list[Step]:
+        """Unpacked afresh each time."""
+        steps: list[Step] = pickle.loads(zlib.decompress(self.packed_steps))
+        return steps
 
-    @staticmethod
-    def from_bytes(data: bytes) -> Program:
-        text, code = struct.unpack_from("<QQ", data)
-        header = json.loads(data[16 : 16 + text])
-        header["regions"] = [Region(*each) for each in header["regions"]]
-        header["steps"] = [Step(*each) for each in header["steps"]]
-        for ports in ("inputs", "outputs"):
-            header[ports] = [Port(tuple(shape), *rest) for shape, *rest in header[ports]]
-        return Program(data[16 + text : 16 + text + code], data[16 + text + code :], **header)
+    def ports(self, role: Role) -> list[Port]:
+        return [port for port in (*self.inputs, *self.outputs) if port.role == role]
+
+    def with_ports(self, names: Sequence[tuple[Role, str]]) -> Program:
+        """The program with these roles and names for its inputs and then its outputs."""
+        pairs = zip((*self.inputs, *self.outputs), names, strict=True)
+        ports = [port._replace(role=role, name=name) for port, (role, name) in pairs]
+        return replace(self, inputs=ports[: len(self.inputs)], outputs=ports[len(self.inputs) :])

@@ -1,14 +1,14 @@
-"""What all of one model's programs share: variables, the arena and the threads."""
+"""What one caller runs programs in: an arena, variables and threads."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from shohin.errors import InputError
 from shohin.runtime import abi, memory
 from shohin.runtime.memory import Pages
 from shohin.runtime.pool import Pool
-from shohin.runtime.program import Port, Program
+from shohin.runtime.program import Port, Program, Role
 from shohin.specs import Array, dtype_named
 
 # Its four arguments are made beforehand: converting them would double the cost of a call.
 _Driver = ctypes.CFUNCTYPE(ctypes.c_int64)
-_STEPS_PER_CALL = 1 << 16  # Only long loops reach it. Python can then act on Ctrl-C.
+# A long loop returns to Python after this many steps, or operations, so that Ctrl-C can end it.
+_STEPS_PER_CALL, _OPERATIONS_PER_CALL = 1 << 16, 1 << 31
 _workspaces: weakref.WeakSet[Workspace] = weakref.WeakSet()
 
 
@@ -35,11 +36,20 @@ class StepTime:
     operations: int  # Multiplications and additions, as the plainest algorithm would count them.
 
 
+class OnDisk(NamedTuple):
+    """A paged variable. Kernels read and write its file; `pages` maps it for Python."""
+
+    address: int  # See abi.OFFSET_BITS.
+    pages: Pages
+
+
 class Workspace:
+    """It serves one call at a time, from filling the inputs to copying the outputs."""
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.lock = threading.RLock()  # Held from filling the inputs to copying the outputs.
         self.variables: dict[str, Pages] = {}
+        self.on_disk: dict[str, OnDisk] = {}
         self.arena = memory.zeroed(0)
         self.pool: Pool | None = None
         self.executables: weakref.WeakSet[Executable] = weakref.WeakSet()
@@ -52,6 +62,16 @@ class Workspace:
         assert self.variables[name].size == size, name
         return self.variables[name]
 
+    def start_variables(self, firsts: Mapping[str, Pages | int]) -> None:
+        """Each gets these contents, or is so many zero bytes, which take no room until used."""
+        for name, first in firsts.items():
+            if not isinstance(first, int):
+                np.asarray(self.variable(name, first.size))[:] = np.asarray(first)
+            elif name in self.variables:
+                self.variables[name].release()
+            else:
+                self.variables[name] = memory.zeroed(first, sparse=True)
+
     def reserve(self, size: int) -> None:
         if size > self.arena.size:
             self.arena.release()
@@ -61,38 +81,43 @@ class Workspace:
 
 
 def _after_fork() -> None:
-    # The child has neither the workers nor any thread that held a lock.
     for workspace in _workspaces:
-        workspace.pool, workspace.lock = None, threading.RLock()
+        workspace.pool = None  # The child has none of the workers.
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
 class Executable:
-    """A program in a workspace. Fill `inputs`, call `run`, and read `outputs`, under its lock."""
+    """A program in a workspace. Fill `inputs`, call `run`, and read `outputs`."""
 
-    def __init__(
-        self, program: Program, weights: Mapping[str, Pages], workspace: Workspace
-    ) -> None:
-        assert program.threads == workspace.threads
+    def __init__(self, program: Program, workspace: Workspace) -> None:
+        if program.threads < workspace.threads:  # It was prepared for a machine with fewer cores.
+            workspace.threads, workspace.pool = program.threads, None
         self.program = program
         self._workspace = workspace
-        self._code = memory.executable(program.code)
-        self._driver = _Driver(self._code.address + program.driver)
-        self._regions = [memory.holding(program.constants)] + [
-            workspace.variable(name, size) if is_variable else weights[name]
-            for is_variable, name, size in program.regions
-        ]
-        pairs = [pair for step in program.steps for pair in step.arguments]
+        self._code = program.code.image.pages
+        self._driver = _Driver(self._code.address + program.code.driver)
+        self._regions: list[Pages | OnDisk] = [memory.holding(program.constants)]
+        for is_variable, name, size in program.regions:
+            self._regions.append(
+                workspace.on_disk.get(name) or workspace.variable(name, size)
+                if is_variable
+                else program.weights[name]
+            )
+        steps = program.steps
+        pairs = [pair for step in steps for pair in step.arguments]
         self._arguments = np.array(pairs, np.int64).reshape(-1, 2)
         self._addresses = np.zeros(len(pairs), np.int64)
-        self._steps = np.zeros((len(program.steps), abi.STEP_WORDS), np.int64)
+        self._steps = np.zeros((len(steps), abi.STEP_WORDS), np.int64)
         address = self._addresses.ctypes.data
-        for row, step in zip(self._steps, program.steps, strict=True):
-            row[:] = step.kind, self._code.address + step.entry, address, step.amount
+        for row, step in zip(self._steps, steps, strict=True):
+            entry = self._code.address + program.code.entries[step.function]
+            row[:] = step.kind, entry, address, step.amount
             address += 8 * len(step.arguments)
-        self._table, self._end = self._steps.ctypes.data, len(program.steps) - 1
+        self._table, self._end = self._steps.ctypes.data, len(steps) - 1
+        heaviest = max(program.arena_bytes, 1, *(step.operations for step in steps))
+        self._stride = max(min(_OPERATIONS_PER_CALL // heaviest, _STEPS_PER_CALL), len(steps))
         self._start: tuple[ctypes.c_int64, ...] = ()
         self._pool: Pool | None = None  # That of `_start`. A fork brings another.
         workspace.reserve(program.arena_bytes)
@@ -105,15 +130,31 @@ class Executable:
         self._addresses[:] = bases[self._arguments[:, 0]] + self._arguments[:, 1]
 
         def arrays(ports: Sequence[Port]) -> list[Array]:
-            return [arena.array(shape, dtype_named(dtype), at) for shape, dtype, at in ports]
+            return [arena.array(port.shape, dtype_named(port.dtype), port.offset) for port in ports]
 
         self.inputs, self.outputs = arrays(self.program.inputs), arrays(self.program.outputs)
+
+    def release(self) -> None:
+        """Give back the pages of the arena, which holds nothing between calls, and of weights."""
+        for pages in (self._workspace.arena, *self.program.weights.values()):
+            if pages.is_file or pages is self._workspace.arena:
+                pages.release()
+
+    def ports(self, role: Role) -> dict[str, Array]:
+        """The arrays of the ports that have this role, by name."""
+        program = self.program
+        pairs = zip((*program.inputs, *program.outputs), (*self.inputs, *self.outputs), strict=True)
+        return {port.name: array for port, array in pairs if port.role == role}
+
+    def port(self, role: Role) -> Array:
+        (only,) = self.ports(role).values()
+        return only
 
     def _arguments_for(self, first: int, count: int) -> tuple[ctypes.c_int64, ...]:
         """Those of one native call, of at most `count` steps, which gives the next step."""
         workspace = self._workspace
         if workspace.pool is None:
-            workspace.pool = Pool(workspace.threads, self._code, self.program.worker)
+            workspace.pool = Pool(workspace.threads, self._code, self.program.code.worker)
         return tuple(map(ctypes.c_int64, (self._table, workspace.pool.address, first, count)))
 
     def _checked(self, reached: int) -> int:
@@ -124,15 +165,15 @@ class Executable:
 
     def run(self) -> None:
         if not self._start or self._pool is not self._workspace.pool:
-            self._start = self._arguments_for(0, _STEPS_PER_CALL)
+            self._start = self._arguments_for(0, self._stride)
             self._pool = self._workspace.pool
         reached = self._driver(*self._start)
         while reached != self._end:
-            reached = self._driver(*self._arguments_for(self._checked(reached), _STEPS_PER_CALL))
+            reached = self._driver(*self._arguments_for(self._checked(reached), self._stride))
 
     def run_timed(self) -> list[float]:
         """Run a step at a time. Gives the seconds that each took, over all turns of its loops."""
-        seconds, number = [0.0] * len(self.program.steps), 0
+        seconds, number = [0.0] * (self._end + 1), 0
         while number != self._end:
             arguments = self._arguments_for(number, 1)
             start = time.perf_counter()

@@ -1,31 +1,29 @@
 """Keeps what a frozen prefix made of each sample, so that later epochs need not compute it.
 
 Samples are known by a hash of their contents, so a data set that augments its samples at random
-just never finds them here. The table is a sparse, nameless file, and takes no memory.
+just never finds them here. The table is on disk, and takes next to no memory.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shohin.errors import MemoryBudgetError
+from shohin.compiler.bundles import TrainingBundle
+from shohin.data.disk import DiskTable
+from shohin.errors import InputError, MemoryBudgetError
 from shohin.runtime.workspace import Executable
 from shohin.specs import Array
-from shohin.training.paging import paging_folder
 from shohin.training.ports import fill_inputs, joined
-from shohin.training.programs import Programs, Shaped
 
-_SLOTS_PER_SAMPLE = 4
-_PROBES = 16
-_CYCLES_PER_BYTE = 6  # To hash a sample or read its features back, with a margin.
-_KEY_BYTES, _ENTRY_BYTES = 24, 32  # An entry is a key and the number of its record.
+if TYPE_CHECKING:
+    from shohin.training.session import Session, Shaped
 
 
 def _sample_keys(arrays: Sequence[Array]) -> list[bytes]:
@@ -33,7 +31,7 @@ def _sample_keys(arrays: Sequence[Array]) -> list[bytes]:
     for array in arrays:
         for hasher, sample in zip(hashers, array, strict=True):
             hasher.update(np.ascontiguousarray(sample).reshape(-1).view(np.uint8).data)
-    return [hasher.digest()[:_KEY_BYTES] for hasher in hashers]
+    return [hasher.digest() for hasher in hashers]
 
 
 def has_room(folder: Path, size: int) -> bool:
@@ -42,101 +40,76 @@ def has_room(folder: Path, size: int) -> bool:
     return size <= disk.f_bavail * disk.f_frsize // 4
 
 
-class _Table:
-    def __init__(self, folder: Path, samples: int, record_bytes: int) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._samples, self._record_bytes, self._records = samples, record_bytes, 0
-        self._slots = samples * _SLOTS_PER_SAMPLE
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _entries(self, key: bytes) -> Iterator[tuple[int, bytes]]:
-        for probe in range(_PROBES):
-            offset = (int.from_bytes(key[:8]) + probe) % self._slots * _ENTRY_BYTES
-            yield offset, os.pread(self._file.fileno(), _ENTRY_BYTES, offset)
-
-    def _record(self, number: int) -> int:
-        return self._slots * _ENTRY_BYTES + number * self._record_bytes
-
-    def read(self, key: bytes, rows: Sequence[Array]) -> bool:
-        """Fill the rows with the sample's features, if they are here."""
-        for _, entry in self._entries(key):
-            if entry[:_KEY_BYTES] == key:
-                buffers = [row.view(np.uint8).data for row in rows]
-                start = self._record(int.from_bytes(entry[_KEY_BYTES:]))
-                return os.preadv(self._file.fileno(), buffers, start) == self._record_bytes
-        return False
-
-    def write(self, key: bytes, rows: Sequence[Array]) -> None:
-        """A full table or a full disk only means that the sample is computed again."""
-        for offset, entry in self._entries(key):
-            if entry[:_KEY_BYTES] == key or self._records == self._samples:
-                return
-            if not any(entry):
-                descriptor, buffers = self._file.fileno(), [row.view(np.uint8).data for row in rows]
-                start = self._record(self._records)
-                try:
-                    if os.pwritev(descriptor, buffers, start) == self._record_bytes:
-                        os.pwrite(descriptor, key + self._records.to_bytes(8), offset)
-                        self._records += 1
-                except OSError:
-                    self._samples = self._records
-                return
-
-
-@dataclass(frozen=True)
 class Features:
-    programs: Programs
-    shaped: Shaped
-    table: _Table
+    def __init__(
+        self, session: Session, shaped: Shaped, bundle: TrainingBundle, folder: Path, samples: int
+    ) -> None:
+        self._session, self.shaped, self._bundle = session, shaped, bundle
+        self.table, self._free = DiskTable(folder), samples
 
-    def filled(self, purpose: str, arrays: Sequence[Array]) -> Executable | None:
+    def filled(self, program: str, arrays: Sequence[Array]) -> Executable | None:
         """The program that starts after the prefix, holding this batch's features.
 
         None if the table takes no more, so that the batch must go through the whole model.
         """
-        rest = self.programs.get(self.shaped, purpose, after_prefix=True)[0]
-        prefix, keys = self.programs.get(self.shaped, "prefix")[0], _sample_keys(arrays)
-        ports = [joined(port) for port in rest.inputs[: len(prefix.outputs)]]
-
-        def read_all() -> bool:
-            return all(self.table.read(key, [p[n] for p in ports]) for n, key in enumerate(keys))
-
-        if not read_all():
-            fill_inputs([port[None] for port in prefix.inputs], arrays)
-            prefix.run()
-            for number, key in enumerate(keys):
-                self.table.write(key, [each[number] for each in prefix.outputs])
-            # By way of the file, as the prefix's outputs may overlap the ports in the arena.
-            if not read_all():
+        if program not in self._bundle.programs:
+            return None
+        prefix, rest = (self._session.executable(self._bundle, n) for n in ("prefix", program))
+        keys, ports = _sample_keys(arrays), list(map(joined, rest.ports("input").values()))
+        if not self._read(keys, ports):
+            if self._free <= 0:
                 return None
+            fill_inputs([port[None] for port in prefix.inputs], arrays)
+            self._session.run(prefix)
+            try:
+                for row, key in enumerate(keys):
+                    self._free -= self.table.get(key + b"\0") is None
+                    for number, output in enumerate(prefix.outputs):
+                        self.table.put(key + bytes(number + 1), output[row].tobytes())
+            except InputError:  # A full disk only means that samples are computed again.
+                self._free = 0
+                return None
+            # By way of the table, as the prefix's outputs may overlap the ports in the arena.
+            self._read(keys, ports)
         for port in ports:
             port[len(keys) :] = port[0]
         return rest
 
-    def close(self) -> None:
-        self.table.close()
+    def _read(self, keys: Sequence[bytes], ports: Sequence[Array]) -> bool:
+        for row, key in enumerate(keys):
+            for number, port in enumerate(ports):
+                if (stored := self.table.get(key + bytes(number + 1))) is None:
+                    return False
+                port[row] = np.frombuffer(stored, port.dtype)
+        return True
 
 
-def kept_features(programs: Programs, shaped: Shaped, samples: int) -> Features | None:
-    """None unless keeping this many samples' features saves time, and there is room."""
-    folder = paging_folder(programs.room.folder)
-    if not shaped.behaviour["has_prefix"] or folder is None:
+def prefix_bundle(session: Session, shaped: Shaped) -> TrainingBundle | None:
+    """None unless starting after the frozen layers saves time, and fits the budget."""
+    if not shaped.behaviour.has_prefix:
         return None
-    with programs.compiler.working():
-        request = replace(programs.request(shaped, "prefix"), plan_only=True)
-        facts = programs.compiler.ask(request).facts
-        if not facts or facts["cycles"] < facts["boundary"] * _CYCLES_PER_BYTE:
-            return None
-        record = facts["features"] // shaped.shapes[0][0]
-        if not has_room(folder, record * samples):
-            return None
-        shaped.loaded.clear()
-        try:
-            programs.get(shaped, "prefix")
-            for purpose in ("step", "evaluate"):
-                programs.get(shaped, purpose, after_prefix=True)
-        except MemoryBudgetError:
-            return None
-    return Features(programs, shaped, _Table(folder, samples, record))
+    job = shaped.job.like(shaped.bundle, "prefix", "step", "evaluate", after_prefix=True)
+    try:
+        bundle = session.compile(job)
+    except MemoryBudgetError:
+        return None
+    return bundle if bundle.programs else None
+
+
+@contextmanager
+def repeating(session: Session, shaped: Shaped, samples: int) -> Iterator[None]:
+    """Meanwhile, this many samples will come again and again, so keep what the frozen layers make
+    of them, if that saves time and there is room. The results stay the same."""
+    with session.lock:
+        folder = session.disk() if shaped.behaviour.has_prefix else None
+        if folder and (bundle := prefix_bundle(session, shaped)):
+            batch = sum(port.bytes for port in bundle.programs["prefix"].outputs)
+            if has_room(folder, batch // shaped.shapes[0][0] * samples):
+                session.features = Features(session, shaped, bundle, folder, samples)
+    try:
+        yield
+    finally:
+        with session.lock:
+            if session.features:
+                session.features.table.close()
+            session.features = None

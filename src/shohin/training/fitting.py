@@ -10,16 +10,20 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import IO, Any
 
+from shohin.compiler.bundles import Choices
 from shohin.data.disk import scratch_file
 from shohin.data.examples import Batch, Examples
 from shohin.data.order import Shuffle
 from shohin.errors import CheckpointError, InputError
 from shohin.training import tensorfile
 from shohin.training.checkpoints import StateFolder
+from shohin.training.evaluating import evaluate
+from shohin.training.features import repeating
+from shohin.training.feeding import Callback
 from shohin.training.interrupts import HeldSignals
-from shohin.training.learner import Learner
 from shohin.training.results import Epoch, History
-from shohin.training.session import Callback, Session
+from shohin.training.session import Session, Shaped
+from shohin.training.state import State
 
 _log = logging.getLogger("shohin")
 _CHECKPOINT_SECONDS = 300  # The most work lost by default; flash memory wears with every save.
@@ -53,7 +57,13 @@ def fit(session: Session, request: Request) -> History:
     with ExitStack() as stack:
         state = session.options.state
         folder = None if state is None else stack.enter_context(closing(StateFolder(state)))
-        training, held = session.training_data(request.data, request.validation, request.callback)
+        feeding = session.feeding
+        with session.lock:
+            training, held = feeding.training_data(
+                request.data, request.validation, request.callback
+            )
+            feeding.is_fitting = True
+        stack.callback(setattr, feeding, "is_fitting", False)
         best = folder or stack.enter_context(closing(_BestInScratch()))
         return _Run(session, request, training, held, folder, best).run()
 
@@ -64,19 +74,19 @@ class _BestInScratch:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
 
-    def save_best(self, learner: Learner, names: list[str]) -> None:
+    def save_best(self, state: State, names: list[str]) -> None:
         self.close()
         try:
             self._file = scratch_file()
-            tensorfile.write(self._file, learner, names, {})
+            tensorfile.write(self._file, state, names, {})
         except OSError as error:
             raise CheckpointError(
                 f"cannot keep the best epoch's weights in the cache folder: {error.strerror}"
             ) from None
 
-    def load_best(self, learner: Learner, names: list[str]) -> None:
+    def load_best(self, state: State, names: list[str]) -> None:
         assert self._file is not None
-        tensorfile.read(self._file, tensorfile.verify(self._file), learner, names)
+        tensorfile.read(self._file, tensorfile.verify(self._file), state, names)
 
     def close(self) -> None:
         if self._file is not None:
@@ -101,18 +111,20 @@ class _Run:
         self._identity: dict[str, Any] = {}
         self._choices: dict[str, Any] = {}
 
-    @property
-    def _learner(self) -> Learner:
-        return self._session.learner
+    def _ready(self, choices: Choices | None = None) -> Shaped:
+        pictures = self._training.pictures or bool(self._held and self._held.pictures)
+        full_batch = self._session.feeding.full_batch(self._training.shapes, pictures)
+        return self._session.ready(*full_batch, choices)
 
     def run(self) -> History:
-        self._start()
+        with self._session.lock:
+            shaped = self._start()
         position = self._position
         with ExitStack() as stack:
             signals = stack.enter_context(HeldSignals(enabled=self._folder is not None))
             if self._request.epochs - len(position.epochs) > 1:
                 samples = len(self._training) + len(self._held or ())
-                stack.enter_context(self._learner.repeating(samples))
+                stack.enter_context(repeating(self._session, shaped, samples))
             while len(position.epochs) < self._request.epochs and signals.received is None:
                 if not (self._train_epoch(signals) and self._finish_epoch(signals)):
                     self._save()
@@ -121,11 +133,12 @@ class _Run:
         finished = len(position.epochs) == self._request.epochs
         best = position.epochs[position.best - 1] if finished and position.best else None
         if best is not None and best is not position.epochs[-1]:
-            self._best.load_best(self._learner, self._learner.trained_names)
+            with self._session.lock:
+                self._best.load_best(self._session.state, self._session.state.trained_names)
         epochs = tuple(position.epochs)
         return History(epochs=epochs, best=best, steps=position.step, finished=finished)
 
-    def _start(self) -> None:
+    def _start(self) -> Shaped:
         """Compile, and take up the newest checkpoint if there is one."""
         session, training, saved, choices = self._session, self._training, None, None
         if self._folder is not None:
@@ -141,37 +154,43 @@ class _Run:
                     f"{len(epochs) + bool(self._position.sample)} or more, or use another folder"
                 )
             if record["memory"] == self._options.memory:
-                choices = record["choices"]
+                choices = Choices(**record["choices"]["step"])
             else:
                 _log.warning("the memory budget has changed, so rounding may differ from here on")
+            orders = record["choices"]["orders"]
+            session.restart({name: tuple(order) for name, order in orders.items()})
         self._emit("compiling")
-        pictures = training.pictures or bool(self._held and self._held.pictures)
-        learner = session.ready(training.shapes, pictures, choices)
-        self._choices = learner.choices
+        shaped, feeding = self._ready(choices), session.feeding
+        self._choices = {
+            "shapes": shaped.shapes,
+            "step": asdict(shaped.bundle.choices),
+            "orders": session.state.layouts,
+        }
         if saved is not None and self._folder is not None:
-            self._folder.load(saved, learner, learner.state_names)
-        session.note_training(training, self._held)
+            self._folder.load(saved, session.state, session.state.names)
+        feeding.note_training(training, self._held)
         self._emit(
             "start",
             samples=len(training),
             validation_samples=len(self._held or ()),
-            classes=session.class_names and list(session.class_names),
-            new_classifier=session.classes is not None,
+            classes=session.feeding.class_names and list(session.feeding.class_names),
+            new_classifier=session.feeding.classes is not None,
             epochs=self._request.epochs,
             steps=self._steps,
             step=self._position.step,
             resumed_from=saved and str(saved.path),
         )
+        return shaped
 
     def _identify(self) -> dict[str, Any]:
         session = self._session
-        feed = session.feeds[0]
+        feed = session.feeding.feeds[0]
         identity = {
-            "model": session.description.digest(),
+            "model": session.model.digest(),
             "the starting weights": self._request.starting_weights,
             **self._options.identity(),
-            "classes": session.classes,
-            "the class names": session.class_names,
+            "classes": session.feeding.classes,
+            "the class names": session.feeding.class_names,
             "normalize": [feed.preprocessing.mean, feed.preprocessing.deviation],
             "the data": self._training.digest,
             "the validation data": self._held.digest if self._held else None,
@@ -182,16 +201,17 @@ class _Run:
     def _train_epoch(self, signals: HeldSignals) -> bool:
         """False if a signal came first."""
         options, position, training = self._options, self._position, self._training
-        learner = self._session.ready(training.shapes, training.pictures)
         turn = self._request.first_turn + len(position.epochs)
         order = Shuffle(len(training), options.seed, turn)
         clock = time.perf_counter()
-        buffers = self._session.buffers
+        buffers = self._session.feeding.buffers
         for batch in training.batches(options.batch_size, buffers, order, position.sample):
             rate = options.rate * options.schedule.scale(position.step, self._steps)
             began = time.perf_counter()
             try:
-                measured = learner.step(batch.inputs, batch.labels, rate)
+                with self._session.lock:
+                    self._ready()
+                    measured = self._session.step(batch.inputs, batch.labels, rate)
             except InputError as error:
                 raise self._failure(error, batch) from None
             ended = time.perf_counter()
@@ -228,7 +248,7 @@ class _Run:
                 self._emit("validating", done=done, total=len(held))
                 return signals.received is None
 
-            result = self._session.evaluate(held, proceed)
+            result = evaluate(self._session, held, self._session.feeding.buffers, proceed)
             if result is None:
                 return False
         epoch = Epoch(
@@ -242,7 +262,8 @@ class _Run:
         if result is not None and (
             position.best is None or _merit(epoch) > _merit(position.epochs[position.best - 1])
         ):
-            self._best.save_best(self._learner, self._learner.trained_names)
+            with self._session.lock:
+                self._best.save_best(self._session.state, self._session.state.trained_names)
             position.best = epoch.number
         position.epochs.append(epoch)
         position.sample = position.count = 0
@@ -261,14 +282,14 @@ class _Run:
     def _save(self) -> None:
         if self._folder is None:
             return
-        learner = self._learner
         record = {
             "identity": self._identity,
             "position": asdict(self._position),
             "memory": self._options.memory,
             "choices": self._choices,
         }
-        path = self._folder.save(learner, learner.state_names, record)
+        with self._session.lock:
+            path = self._folder.save(self._session.state, self._session.state.names, record)
         self._saved_at = time.monotonic()
         self._emit("checkpoint", step=self._position.step, path=str(path))
 

@@ -10,16 +10,17 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from shohin.compiler.requests import Task
+from shohin.compiler.jobs import Task
 from shohin.data.inputs import Preprocessing
 from shohin.errors import InputError
+from shohin.losses import Loss
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
 from shohin.training.schedules import Piecewise, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    loss: str
+    loss: Loss
     optimizer: OptimizerSettings
     rate: float
     schedule: Schedule | Piecewise
@@ -40,10 +41,6 @@ class Options:
     checkpoint_every: int | None
 
     def __post_init__(self) -> None:
-        if self.loss not in ("cross_entropy", "mse", "bce") and self.labelled:
-            raise InputError(
-                f"loss is {self.loss!r}: expected cross_entropy, mse, bce or output:NAME"
-            )
         if self.batch_norm not in ("frozen", "train"):
             raise InputError(f"batch_norm is {self.batch_norm!r}: expected 'frozen' or 'train'")
 
@@ -60,10 +57,6 @@ class Options:
             from_scratch=self.from_scratch,
         )
 
-    @property
-    def labelled(self) -> bool:
-        return not str(self.loss).startswith("output:")
-
     def identity(self) -> dict[str, Any]:
         """What decides the mathematics. Checkpoints store these keys, so they never change.
 
@@ -71,7 +64,7 @@ class Options:
         """
         optimizer = asdict(self.optimizer)
         return {
-            "the loss": self.loss,
+            "the loss": self.loss.name,
             "the optimizer": optimizer.pop("kind"),
             **{f"the optimizer's {name}": setting for name, setting in optimizer.items()},
             "the learning rate": self.rate,

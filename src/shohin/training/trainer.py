@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shohin.compiler.client import open_compiler
+from shohin.compiler.client import described
+from shohin.compiler.identity import ModelHandle
+from shohin.data.examples import BatchBuffers
 from shohin.data.inputs import Normalize, given_shapes, parse_normalize
 from shohin.errors import InputError, UnsupportedError
+from shohin.losses import loss_named
 from shohin.sizes import parse_size
 from shohin.specs import Array, TrainingSettings
-from shohin.training import fitting
+from shohin.training import evaluating, exporting, fitting
 from shohin.training.optimizers import SGD, Adam, default_optimizer, optimizer_settings
 from shohin.training.options import (
     Options,
@@ -22,17 +27,17 @@ from shohin.training.options import (
     trained_part,
     whole_number,
 )
+from shohin.training.plan import Plan, plan_of
 from shohin.training.results import Evaluation, History
 from shohin.training.schedules import chosen_schedule
-from shohin.training.session import Session
+from shohin.training.session import Session, Shaped
 
 if TYPE_CHECKING:
     from shohin.runtime.workspace import StepTime
-    from shohin.training.plan import Plan
 
 
 class Trainer:
-    """Fine-tunes a model, given as a path or as bytes.
+    """Fine-tunes a model, given as a path or as bytes. Any thread may call its methods.
 
     `loss`, `optimizer`, `batch_size`, `train`, `batch_norm`, `schedule` and fit's `epochs` default
     to the model file's own settings where it has them, and otherwise to the values below.
@@ -45,7 +50,7 @@ class Trainer:
         batch_size: Samples in a step; 8 by default.
         train: "all" (the default), "head", "last:N", "bias", "lora:RANK", or a list of name globs.
         classes: Replace the classifier with a new one of this size.
-        memory: A cap on the process's peak resident memory, such as "128MiB", or in bytes.
+        memory: A cap on the memory of this process and its compilers, such as "128MiB".
         state: A folder for checkpoints. An interrupted `fit` resumes from it.
         shapes: Shapes by input name, for free dimensions. Otherwise the data decides them.
         threads: How many to compute on; by default, one for each processor.
@@ -86,8 +91,9 @@ class Trainer:
         checkpoint_every: int | None = None,
         from_scratch: bool = False,
     ) -> None:
-        compiler = open_compiler(model, budgeted=memory is not None)
-        description = compiler.description
+        # Under a budget, even parsing the model is left to a child process.
+        handle = ModelHandle(model, isolated=None if memory is None else True)
+        description = described(handle, with_classes=True)
         own = description.training or TrainingSettings()
         if own.refusals:
             raise UnsupportedError(f"cannot train: {'; '.join(own.refusals)}")
@@ -107,7 +113,7 @@ class Trainer:
         if batch_size is None:
             batch_size = own.batch_size or 8
         options = Options(
-            loss=(own.loss or "cross_entropy") if loss is None else loss,
+            loss=loss_named((own.loss or "cross_entropy") if loss is None else loss),
             optimizer=optimizer_settings(optimizer),
             rate=float(optimizer.lr),
             schedule=chosen_schedule(schedule, whole_number("warmup", warmup, 0), own),
@@ -127,7 +133,8 @@ class Trainer:
             state=None if state is None else Path(state).absolute(),
             checkpoint_every=optional_whole_number("checkpoint_every", checkpoint_every, 1),
         )
-        self._open_session: Session | None = Session(compiler, options)
+        self._open_session: Session | None = Session(handle, description, options)
+        self._fitting = threading.RLock()  # A fit takes the session's lock step by step.
         self._default_epochs = own.epochs or 3
         self._steps = 0  # Taken by `step`.
         self._epochs = 0  # Taken by `fit`.
@@ -140,33 +147,48 @@ class Trainer:
             raise InputError("the trainer is closed")
         return self._open_session
 
+    @contextmanager
+    def _locked(self) -> Iterator[Session]:
+        with self._session.lock:
+            yield self._session
+
+    def _batch(self, x: Any, y: Any) -> tuple[list[Array], Array | None]:
+        """A caller's own batch, converted, with the session made ready for it."""
+        feeding = self._session.feeding
+        inputs, labels, shapes = feeding.batch(x, y)
+        self._session.ready(shapes, feeding.loading_bytes(shapes, False))
+        return inputs, labels
+
     def step(self, x: Any, y: Any = None) -> float:
         """Update the weights once, and return the loss before the update.
 
         `x` is as for `Model.run`. A batch of more than `batch_size` gets a plan of its own.
         """
-        session = self._session
-        rate = session.options.rate * session.options.schedule.scale(self._steps, None)
-        learner, inputs, labels = session.batch(x, y)
-        loss = learner.step(inputs, labels, rate).loss
-        session.note_step(inputs)
-        self._steps += 1
-        self._edited = True
-        return loss
+        with self._locked() as session:
+            rate = session.options.rate * session.options.schedule.scale(self._steps, None)
+            inputs, labels = self._batch(x, y)
+            loss = session.step(inputs, labels, rate).loss
+            if session.state.needs_calibration:
+                session.feeding.note_calibration(inputs)
+            self._steps += 1
+            self._edited = True
+            return loss
 
     def gradients(self, x: Any, y: Any = None) -> dict[str, Array]:
         """The loss's gradients, with the file's names and layouts. Nothing is updated."""
-        learner, inputs, labels = self._session.batch(x, y)
-        return learner.gradients(inputs, labels)
+        with self._locked() as session:
+            return session.gradients(*self._batch(x, y))
 
     def weights(self) -> dict[str, Array]:
         """Copies of the trained weights, with the file's names and layouts."""
-        return self._session.learner.weights()
+        with self._locked() as session:
+            return session.state.weights()
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Put back some or all of what `weights` gave."""
-        self._session.learner.set_weights(weights)
-        self._session.changed = self._edited = True
+        with self._locked() as session:
+            session.state.set_weights(weights)
+            session.feeding.changed = self._edited = True
 
     def fit(
         self,
@@ -183,30 +205,43 @@ class Trainer:
         counts those that it already holds, and Ctrl-C or SIGTERM takes effect after a save.
         `callback` is given a dict for each event, such as a step or an epoch.
         """
-        session = self._session
         if getattr(epochs, "ndim", 0):
             raise InputError("the labels go with the inputs, in one pair: fit((x, y))")
         epochs = whole_number("epochs", self._default_epochs if epochs is None else epochs, 1)
-        resumable = session.options.state is not None
-        if resumable and self._edited:
-            self._starting_weights = session.weights_checksum()
-        self._edited = False
-        turn = 0 if resumable else self._epochs
-        request = fitting.Request(data, validation, epochs, turn, self._starting_weights, callback)
-        history = fitting.fit(session, request)
-        self._epochs += len(history.epochs)
+        with self._fitting:
+            with self._locked() as session:
+                resumable = session.options.state is not None
+                if resumable and self._edited:
+                    self._starting_weights = session.state.checksum()
+                self._edited = False
+            turn, starting = 0 if resumable else self._epochs, self._starting_weights
+            request = fitting.Request(data, validation, epochs, turn, starting, callback)
+            history = fitting.fit(session, request)
+            self._epochs += len(history.epochs)
         return history
 
     def evaluate(self, data: Any) -> Evaluation:
         """The loss and accuracy on data of any kind that `fit` takes."""
-        result = self._session.evaluate(self._session.evaluation_data(data))
+        with self._locked() as session:
+            feeding = session.feeding
+            buffers = BatchBuffers() if feeding.is_fitting else feeding.buffers
+            result = evaluating.evaluate(session, feeding.evaluation_data(data), buffers)
         assert result is not None
         return result
+
+    def _planned(self, pictures: bool = False) -> Shaped:
+        """For the latest batch's shapes, or else for those that the model states."""
+        session = self._session
+        if session.main is None:
+            return session.ready(*session.feeding.stated_batch(pictures))
+        shapes = session.main.shapes
+        return session.ready(shapes, session.feeding.loading_bytes(shapes, pictures))
 
     @property
     def plan(self) -> Plan:
         """Where the memory goes, and what fitting the budget costs. Print it."""
-        return self._session.planned().plan
+        with self._locked() as session:
+            return plan_of(session, self._planned())
 
     def plan_for(
         self,
@@ -220,11 +255,14 @@ class Trainer:
         Without data, it leaves room for image files if the model takes images. `callback` is
         given fit's events while the data is checked.
         """
-        session = self._session
-        if data is None:
-            return session.planned(any(f.channel_axis is not None for f in session.feeds)).plan
-        training, _ = session.training_data(data, validation, callback)
-        return session.ready(training.shapes, training.pictures).plan
+        with self._locked() as session:
+            feeding = session.feeding
+            if data is None:
+                pictures = any(feed.channel_axis is not None for feed in feeding.feeds)
+                return plan_of(session, self._planned(pictures))
+            training, _ = feeding.training_data(data, validation, callback)
+            shaped = session.ready(*feeding.full_batch(training.shapes, training.pictures))
+            return plan_of(session, shaped)
 
     def reserve(self, memory: str | int) -> None:
         """Leave this much of the budget free from the next step on, for the caller's own use."""
@@ -232,22 +270,26 @@ class Trainer:
 
     def profile(self, repeats: int = 3) -> list[StepTime]:
         """Each kernel's median time in a training step, in running order. Nothing is updated."""
-        return self._session.planned().profile(whole_number("repeats", repeats, 1))
+        with self._locked() as session:
+            return session.profile(self._planned(), whole_number("repeats", repeats, 1))
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """By class number, once the data or the model's metadata has named them."""
-        return self._session.class_names
+        return self._session.feeding.class_names
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model in its own format with the new weights, atomically."""
-        self._session.export(Path(path))
+        with self._locked() as session:
+            exporting.export(session, Path(path))
 
     def close(self) -> None:
         """Free the trainer's memory now. Leaving a `with` block does the same."""
-        if self._open_session is not None:
-            self._open_session.learner.close()
-        self._open_session = None
+        with self._fitting:
+            if (session := self._open_session) is not None:
+                with session.lock:
+                    self._open_session = None
+                    session.restart()
 
     def __enter__(self) -> Trainer:
         return self

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import binding
 from llvmlite.binding import ffi
 
-from shohin.backend.codegen.target import Target
+from shohin.backend.codegen.processors import Processor, processor_of
 from shohin.runtime import limits
+
+if TYPE_CHECKING:
+    from shohin.backend.codegen.target import Target
 
 _MOST_THREADS = 4  # Python cannot write functions faster than these compile them.
 _WORKING_BYTES = 64 << 20  # Several times what a kernel takes, as other threads allocate too.
@@ -24,26 +28,23 @@ _lock = threading.Lock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-_idle_machines: dict[Target, list[Any]] = {}
+_idle_machines: dict[Processor, list[Any]] = {}
 
 
-def _new_machine(target: Target) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    features = [f"+{name}" for name in sorted(target.features)]
-    if target.is_x86 and target.vector_bytes == 64:
-        features.append("-prefer-256-bit")
-    if target.has_vnni:
-        features.append("+fast-dpwssd")
-    if target.cpu in ("generic", "cortex-a53") and not target.is_x86:
-        features.append("+fix-cortex-a53-835769")
+def _new_machine(target: Processor) -> Any:
+    if target.triple.startswith(platform.machine()):  # The others would take 10 MiB more.
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+    else:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
     return binding.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
 @contextmanager
-def _parsed(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
+def _parsed(text: str, target: Processor) -> Iterator[tuple[Any, Any]]:
     """A module, in a context and with a target machine that no other thread is using."""
     limits.require_addresses(_WORKING_BYTES, "compiling")
     idle = _idle_machines.setdefault(target, [])
@@ -61,7 +62,7 @@ def _parsed(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     idle.append(machine)
 
 
-def _object(text: str, target: Target) -> bytes:
+def object_for(text: str, target: Processor) -> bytes:
     # llvmlite locks around every call, though LLVM needs no lock between separate contexts and
     # machines. Where the bare function can be reached, the slow part runs in parallel.
     emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
@@ -79,14 +80,14 @@ def _object(text: str, target: Target) -> bytes:
 def compile_objects(texts: Iterable[str], target: Target) -> list[bytes]:
     """Each text starts compiling as soon as it has been written."""
     with _lock, ThreadPoolExecutor(min(limits.cores(), _MOST_THREADS)) as pool:
-        return list(pool.map(lambda text: _object(text, target), texts))
+        return list(pool.map(lambda text: object_for(text, processor_of(target)), texts))
 
 
 def compile_object(text: str, target: Target) -> bytes:
     with _lock:
-        return _object(text, target)
+        return object_for(text, processor_of(target))
 
 
 def compile_assembly(text: str, target: Target) -> str:
-    with _lock, _parsed(text, target) as (machine, module):
+    with _lock, _parsed(text, processor_of(target)) as (machine, module):
         return str(machine.emit_assembly(module))

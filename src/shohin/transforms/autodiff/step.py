@@ -1,9 +1,4 @@
-"""One step of training or evaluation, as a graph.
-
-Its inputs are the model's; then the labels, unless the model computes its own loss; each sample's
-share of the loss, which is zero for the padding of a short batch; and for an update, the rate.
-Its outputs are the loss and the scores; then the gradients' norm, or the gradients themselves.
-"""
+"""One step of training or evaluation, as a graph, with a role and a name for each of its ports."""
 
 from __future__ import annotations
 
@@ -13,37 +8,29 @@ from dataclasses import dataclass
 
 from shohin import ops
 from shohin.errors import UnsupportedError
-from shohin.ir.control import Scan
 from shohin.ir.core import Value, next_serial, origin
 from shohin.ir.dtypes import FLOAT32, INT64, UINT32
 from shohin.ir.gradient import dependents, pull_back, reached
 from shohin.ir.graphs import Graph, ancestors, inline
+from shohin.losses import Loss, Scores
 from shohin.ops.random import derive_key
+from shohin.ops.scores import without
 from shohin.runtime.abi import STEPS
+from shohin.runtime.program import Role
 from shohin.specs import OptimizerSettings, TrainingSettings
-from shohin.transforms.autodiff import losses, modes, optimizers, regularization
+from shohin.transforms.autodiff import modes, optimizers, regularization
 from shohin.transforms.recomputation import recomputed
-
-_TOTALS = "gradient totals"
 
 
 @dataclass(frozen=True)
 class Objective:
-    loss: str
-    class_axis: int
+    loss: Loss
+    scores: Scores
     batch_norm: bool
     seed: int
     optimizer: OptimizerSettings
     clip_norm: float | None
     own: TrainingSettings  # The model file's.
-
-    @property
-    def has_labels(self) -> bool:
-        return not self.loss.startswith("output:")
-
-
-def is_micro_batch_loop(operation: object) -> bool:
-    return isinstance(operation, Scan) and operation.body.outputs[0].node.origin == _TOTALS
 
 
 def _gradients(loss: Value, weights: Sequence[Value]) -> list[Value]:
@@ -70,12 +57,19 @@ def step_graph(
     purpose: str,
     parts: int,
     segments: int,
-) -> Graph:
-    """`forward` gives one output, [samples, ...], for each of `parts` micro-batches."""
+) -> tuple[Graph, list[tuple[Role, str]]]:
+    """`forward` gives one output, [samples, ...], for each of `parts` micro-batches.
+
+    `purpose` is "step", "gradients" or "evaluate". The ports of a batch are [parts, samples, ...].
+    """
     (output,) = forward.outputs
     types = [(each.shape, each.dtype) for each in forward.inputs]
-    types += [(output.shape, ops.widen(output).dtype)] if objective.has_labels else []
+    ports: list[tuple[Role, str]] = [("input", str(number)) for number in range(len(types))]
+    if objective.loss.takes_labels:
+        types.append((output.shape, ops.widen(output).dtype))
+        ports.append(("label", "labels"))
     types.append((output.shape[:1], FLOAT32))
+    ports.append(("share", ""))
     arguments = [ops.argument((parts, *shape), dtype) for shape, dtype in types]
     flowing = reached(output)
     if purpose != "evaluate" and flowing.isdisjoint(weights.values()):
@@ -95,13 +89,16 @@ def step_graph(
             (result,), seen = modes.in_training(forward, inputs, key, part, objective.batch_norm)
             statistics.update(seen)
         with origin("loss"):
-            each = ops.reduce_mean(ops.widen(result), range(1, result.rank))
-            if objective.has_labels:
-                each = losses.sample_losses(objective.loss, result, items[-2], objective.class_axis)
-            loss = ops.reduce_sum(each * ops.cast(items[-1], each.dtype))
-            if objective.loss == objective.own.loss and objective.own.loss_factor != 1:
+            *labels, shares = items[len(forward.inputs) :]
+            each = scores = without(objective.loss.absorbs(result), result)
+            if labels:
+                given = ops.cast(labels[0], scores.dtype)
+                each = objective.loss.graph(scores, given, objective.scores)
+            each = ops.reduce_mean(each, range(1, each.rank))
+            loss = ops.reduce_sum(each * ops.cast(shares, each.dtype))
+            if objective.loss.name == objective.own.loss and objective.own.loss_factor != 1:
                 loss = loss * objective.own.loss_factor
-            results = [losses.scores_of(objective.loss, result), ops.cast(loss, FLOAT32)]
+            results = [scores, ops.cast(loss, FLOAT32)]
         if sources:
             turn = next_serial()
             results += _gradients(loss, sources)
@@ -111,7 +108,7 @@ def step_graph(
 
     def accumulate(*carried: Value) -> list[Value]:
         sums, scores = one_part(*carried[1 + len(sources) :])
-        with origin(_TOTALS):
+        with origin("gradient totals"):
             return [*map(Value.__add__, carried, sums), scores]
 
     if parts == 1:
@@ -126,7 +123,9 @@ def step_graph(
     by_name = dict(zip(weights, gradients, strict=False))
     by_name = regularization.regularized(by_name, weights, objective.own)
     if purpose != "step":
-        return Graph(tuple(arguments), (loss, scores, *by_name.values()))
+        ports += [("loss", ""), ("scores", "")]
+        ports += [("gradient", name) for name in by_name]
+        return Graph(tuple(arguments), (loss, scores, *by_name.values())), ports
     rate = ops.argument((), FLOAT32)
     updates, norm = optimizers.updates(
         objective.optimizer, weights, by_name, loss, rate, objective.clip_norm
@@ -134,4 +133,5 @@ def step_graph(
     finite = optimizers.is_finite(loss, norm)
     for name, value in statistics.items():
         updates[name] = ops.where(finite, value, ops.variable(name, value.shape, value.dtype))
-    return Graph((*arguments, rate), (loss, scores, norm), updates)
+    ports += [("rate", ""), ("loss", ""), ("scores", ""), ("norm", "")]
+    return Graph((*arguments, rate), (loss, scores, norm), updates), ports

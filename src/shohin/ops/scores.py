@@ -1,4 +1,4 @@
-"""Losses. Each gives one value for each sample: the mean over its positions."""
+"""Reads from the graph what a model's output is: its final activation and its axis of classes."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from shohin.ir.elementwise import Cast, Map
 from shohin.ir.graphs import ancestors, replay
 from shohin.ir.movement import Reshape, Transpose
 
-_LOWEST_LOG = -100  # PyTorch's floor for the logarithm of a probability.
-
 
 def _final(output: Value, matches: Callable[[Primitive], bool]) -> Value | None:
     """The value that the output is a mere view of, if `matches` its operation."""
@@ -23,29 +21,21 @@ def _final(output: Value, matches: Callable[[Primitive], bool]) -> Value | None:
     return output if matches(output.operation) else None
 
 
-def _is_softmax(operation: Primitive) -> bool:
-    return isinstance(operation, Softmax) and not operation.logarithm
+def final_softmax(output: Value) -> Value | None:
+    return _final(output, lambda each: isinstance(each, Softmax) and not each.logarithm)
 
 
-def absorbed(loss: str, output: Value) -> Value | None:
-    """The model's own final activation, if this loss takes its place."""
-    if loss == "cross_entropy":
-        return _final(output, _is_softmax)
-    return _final(output, lambda operation: operation == Map("sigmoid")) if loss == "bce" else None
+def final_sigmoid(output: Value) -> Value | None:
+    return _final(output, lambda operation: operation == Map("sigmoid"))
 
 
-def scores_of(loss: str, output: Value) -> Value:
-    """The output as it would be without the activation that the loss absorbs."""
-    if (activation := absorbed(loss, output)) is None:
+def without(activation: Value | None, output: Value) -> Value:
+    """The output as it would be if this activation were left out."""
+    if activation is None:
         return ops.widen(output)
     mapping = {activation: activation.node.inputs[0]}
     replay(ancestors([output], stop=mapping.__contains__), mapping)
     return ops.widen(mapping[output])
-
-
-def are_probabilities(loss: str, output: Value) -> bool:
-    """Whether binary cross-entropy is given probabilities, having no sigmoid to absorb."""
-    return loss == "bce" and _final(output, _is_softmax) is not None
 
 
 def class_axis(output: Value, classes: int | None) -> int:
@@ -71,23 +61,3 @@ def class_axis(output: Value, classes: int | None) -> int:
     preferred = long_axes if output.rank > 3 else long_axes[::-1]
     fitting = [axis for axis in preferred if output.shape[axis] == classes]
     return (fitting or long_axes[::-1] or [output.rank - 1])[0]
-
-
-def sample_losses(loss: str, output: Value, labels: Value, axis: int) -> Value:
-    """`output` is [samples, ...], and `labels` has its shape."""
-    scores = scores_of(loss, output)
-    labels = ops.cast(labels, scores.dtype)
-    if loss == "cross_entropy":
-        # A class that is masked to minus infinity must not turn a zero label into NaN.
-        terms = ops.where(ops.equal(labels, 0), 0, ops.log_softmax(scores, axis) * labels)
-        each = -ops.reduce_sum(terms, axis, keep=True)
-    elif loss == "mse":
-        each = (scores - labels) * (scores - labels)
-    elif are_probabilities(loss, output):
-        yes, no = (
-            ops.maximum(ops.log(ops.maximum(p, 1e-37)), _LOWEST_LOG) for p in (scores, 1 - scores)
-        )
-        each = -(labels * yes + (1 - labels) * no)
-    else:
-        each = ops.softplus(scores) - scores * labels
-    return ops.reduce_mean(each, range(1, each.rank))

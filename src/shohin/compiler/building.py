@@ -1,0 +1,167 @@
+"""The compiler proper, for one model: it reads the file, and answers each kind of job."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from shohin.backend.codegen.target import Target
+from shohin.backend.kernels.blocks.packing import PackedMatrix
+from shohin.backend.kernels.kernel import Machine
+from shohin.compiler import assembly, exporting
+from shohin.compiler.bundles import Description
+from shohin.compiler.identity import file_digest
+from shohin.compiler.inference import inference_bundle
+from shohin.compiler.jobs import (
+    Answer,
+    Budget,
+    Describe,
+    Export,
+    FindPattern,
+    Inference,
+    Job,
+    Training,
+)
+from shohin.compiler.pipeline import Watch
+from shohin.compiler.toolchain import Toolchain
+from shohin.compiler.trainable import Trainable, classes_of, survey
+from shohin.compiler.training import training_bundle
+from shohin.errors import ShohinError, UnsupportedError
+from shohin.formats.detect import read_model
+from shohin.formats.files import ModelFile, release_mapped_files
+from shohin.formats.source import Source
+from shohin.ir.core import without_repeats
+from shohin.runtime import cache
+from shohin.runtime.limits import out_of_memory
+from shohin.runtime.memory import Pages
+from shohin.specs import Array
+
+# Graphs are many small objects that stay alive. At Python's own 700 allocations between
+# collections, looking through them again and again takes a third of a compile.
+_COLLECTION_THRESHOLD = 10_000
+_PIECE_BYTES = 4 << 20  # Under a budget, a larger weight is packed a part at a time.
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    before = gc.get_threshold()
+    if not 0 < before[0] < _COLLECTION_THRESHOLD:
+        yield
+        return
+    gc.set_threshold(_COLLECTION_THRESHOLD)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+def _pieces(array: Array | PackedMatrix) -> Iterator[memoryview]:
+    if isinstance(array, PackedMatrix):
+        for piece in array.pieces():
+            yield from _pieces(piece)
+    elif array.nbytes <= _PIECE_BYTES or array.size == 1:
+        yield assembly.raw_bytes(array)
+        release_mapped_files()
+    elif len(array) == 1:
+        yield from _pieces(array[0])
+    else:
+        yield from _pieces(array[: len(array) // 2])
+        yield from _pieces(array[len(array) // 2 :])
+
+
+class Builder:
+    def __init__(
+        self,
+        file: ModelFile,
+        generate: assembly.Generate = assembly.generate,
+        watch: Watch = lambda stage, made: None,
+    ) -> None:
+        self._file, self._generate, self._watch = file, generate, watch
+        self._names: dict[object, str] = {}  # Of the views of the file that are in the cache.
+        self._frugal = False
+
+    @cached_property
+    def source(self) -> Source:
+        return read_model(self._file)
+
+    def answer(self, job: Job[Answer], target: Target, budget: Budget | None) -> Answer:
+        self._frugal = budget is not None
+        try:
+            with _collecting_rarely():
+                return cast("Answer", self._answer(job, target, budget))
+        except RecursionError:
+            raise UnsupportedError(f"{self._file.name} is nested too deeply") from None
+        except MemoryError as error:
+            raise out_of_memory("compiling", error) from None
+
+    def _answer(self, job: Job[Any], target: Target, budget: Budget | None) -> object:
+        if isinstance(job, Describe):
+            return self._describe(job.with_classes)
+        machine, precision = Machine(target, job.threads), self._file.loading.precision
+        tools = Toolchain(machine, precision, self._save, self._generate, self._watch)
+        if isinstance(job, Inference):
+            return inference_bundle(self.source, job, tools, budget)
+        assert isinstance(job, Training | FindPattern | Export)
+        model = Trainable(self.source, job.task, job.shapes, job.layouts)
+        if isinstance(job, Training):
+            return training_bundle(model, job, tools, budget)
+        if isinstance(job, FindPattern):
+            return exporting.find_pattern(model, job, self._save)
+        exporting.export(model, job)
+        return None
+
+    def _save(self, array: Array | PackedMatrix) -> Pages:
+        """A mere view of the file is packed and hashed once, however many shapes use it."""
+        view: object
+        if isinstance(array, PackedMatrix):
+            view, of_file = (array.matrix.name, array.packing), bool(array.matrix.name)
+        else:
+            view = array.ctypes.data, array.shape, array.strides, array.dtype
+            of_file = np.may_share_memory(array, np.frombuffer(self._file.contents, np.uint8))
+        name = self._names.get(view) if of_file else None
+        pages = name and cache.load_weights(name, array.nbytes, cache.cache_folder())
+        if not pages and self._frugal:
+            pages = cache.save_weights(lambda: _pieces(array), array.nbytes)
+        elif not pages:
+            whole = [assembly.raw_bytes(np.asarray(array))]
+            pages = cache.save_weights(lambda: whole, array.nbytes)
+        if of_file:
+            self._names[view] = pages.name
+        return pages
+
+    def _classes(self) -> int | None:
+        try:
+            return classes_of(*survey(self.source, None))
+        except ShohinError:
+            return None
+
+    def _describe(self, with_classes: bool) -> Description:
+        source, path = self.source, self._file.path
+        parameters = source.parameter_types if with_classes else {}
+        folder = path and (path if path.is_dir() else path.parent)
+        return Description(
+            format=source.format,
+            inputs=tuple(source.inputs),
+            outputs=tuple(source.outputs),
+            optional=tuple(source.optional),
+            operators=dict(source.operators),
+            metadata=dict(source.metadata),
+            parameters={name: each.shape for name, each in parameters.items()},
+            state={
+                name: self._save(array) if any(without_repeats(array).tobytes()) else array.nbytes
+                for name, array in source.state.items()
+            },
+            training=source.training,
+            classes=self._classes() if with_classes else None,
+            boundary=source.boundary,
+            name=path.name if path else "",
+            companions={
+                os.path.relpath(each, folder): file_digest(each) for each in source.companions
+            },
+        )

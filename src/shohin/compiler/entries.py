@@ -1,0 +1,99 @@
+"""Answers in the cache: their keys, and their pickles, which refer to weights by name.
+
+Pickle is as safe here as the machine code beside it: a shelf is read only if it is trusted.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shohin.backend.codegen.target import Target
+from shohin.compiler.identity import ModelHandle, compiler_identity
+from shohin.compiler.jobs import Budget, Describe, Job
+from shohin.runtime import cache
+from shohin.runtime.memory import Pages
+
+TARGET = "target"  # The key under which a prepared shelf has its processor.
+
+
+class MissingWeights(Exception):
+    pass
+
+
+def encode(contents: Any) -> bytes:
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, each: Any) -> tuple[str, int] | None:
+            return (each.name, each.size) if isinstance(each, Pages) else None
+
+    Pickler(file := io.BytesIO(), protocol=5).dump(contents)
+    return file.getvalue()
+
+
+def decode(entry: bytes, shelf: Path) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, stored: tuple[str, int]) -> Pages:
+            if (pages := cache.load_weights(*stored, shelf)) is None:
+                raise MissingWeights
+            return pages
+
+    return Unpickler(io.BytesIO(entry)).load()
+
+
+def _processor(target: Target) -> tuple[object, ...]:
+    return target.architecture, target.cpu, sorted(target.features), target.vector_bytes
+
+
+def prepared_shelf(folder: Path, target: Target) -> Path:
+    return folder / f"{cache.PREPARED}{cache.digest(repr(_processor(target)).encode())[:12]}"
+
+
+class Question:
+    """One job's place in the cache. Its answers have the keys KEY-0, KEY-1 and so on."""
+
+    def __init__(
+        self, model: ModelHandle, job: Job[Any], target: Target, budget: Budget | None
+    ) -> None:
+        self._job, self._target = job, target
+        companions = None if isinstance(job, Describe) else model.companions
+        total = budget.total if budget and job.needs_code else None
+        self._identity = compiler_identity(), model.identity, companions, job, total
+
+    def _keys(self, shelf: Path) -> Iterator[str]:
+        """A prepared shelf is for one processor, and its maker may have had other cores."""
+        identity: tuple[object, ...] = self._identity
+        if self._job.needs_code and not shelf.name.startswith(cache.PREPARED):
+            identity += (_processor(self._target), self._job.threads)
+        key = cache.digest(repr(identity).encode())
+        return (f"{key}-{number}" for number in itertools.count())
+
+    def _suits(self, shelf: Path) -> bool:
+        if not shelf.name.startswith(cache.PREPARED) or not self._job.needs_code:
+            return True
+        if (entry := cache.load_entry(TARGET, shelf)) is None:
+            return False
+        architecture, features = pickle.loads(entry)
+        here = self._target
+        return bool(architecture == here.architecture and features <= here.features)
+
+    def answers(self) -> Iterator[tuple[Any, Any]]:
+        """Each earlier job of this key that is still whole, with its answer."""
+        for shelf in filter(self._suits, cache.shelves()):
+            for key in self._keys(shelf):
+                if (entry := cache.load_entry(key, shelf)) is None:
+                    break
+                try:
+                    yield decode(entry, shelf)
+                except MissingWeights:
+                    continue
+
+    def keep(self, answer: Any) -> bool:
+        shelf = cache.cache_folder()
+        key = next(key for key in self._keys(shelf) if cache.load_entry(key, shelf) is None)
+        kept = cache.save_entry(key, encode((self._job, answer)))
+        cache.prune()
+        return kept
