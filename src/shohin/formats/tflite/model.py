@@ -49,6 +49,16 @@ class Affine:
         )
 
 
+@dataclass(frozen=True)
+class Blocking:
+    """Each block of this shape has its own scale and zero point, which two other tensors hold."""
+
+    scales: int
+    zero_points: int  # ABSENT if they are all zero.
+    shape: Shape
+    code: int  # The file's number for this kind of quantisation.
+
+
 @dataclass(frozen=True, eq=False)
 class Level:
     """One level of a sparse tensor: `size` cells, or compressed rows if it has `segments`."""
@@ -78,6 +88,7 @@ class Tensor:
     quantization: Affine | None = None
     stored: Array | None = None  # A constant's bytes.
     sparsity: Sparsity | None = None
+    blocking: Blocking | None = None
     is_variable: bool = False
     obstacle: str | None = None  # Why Shohin cannot use this tensor.
     edited: bool = False
