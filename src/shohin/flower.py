@@ -36,11 +36,8 @@ _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 
 def _sizes(trainer: Trainer) -> dict[str, int]:
     """Each trained tensor's bytes, without the copies that `Trainer.weights` would make."""
-    learner, sizes = session_of(trainer).learner, {}
-    for name in learner.trained_names:
-        with learner.tensor(name) as array:
-            sizes[name.removeprefix(WEIGHTS)] = array.nbytes
-    return sizes
+    state = session_of(trainer).state
+    return {name: state.size(WEIGHTS + name) for name in state.tensors}
 
 
 def parameters_of(trainer: Trainer) -> common.Parameters:
@@ -87,7 +84,7 @@ class TrainerClient(Client):  # type: ignore[misc,unused-ignore]
         if self._budgeted and hasattr(libc, "mallopt"):
             # Left to itself, glibc raises this until each thread's heap keeps its freed messages.
             libc.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
-        known, session.shared = trainer.class_names, True
+        known, session.feeding.shared = trainer.class_names, True
         size = sum(_sizes(trainer).values())
         trainer.reserve(_COPIES_IN_TRANSIT * size + _CONNECTION_BYTES)
         trainer.plan_for(data, 0)
