@@ -14,6 +14,7 @@ from shohin.cli.terminal import duration, loss_text, printable
 from shohin.runtime.memory import peak_resident
 from shohin.runtime.workspace import StepTime
 from shohin.sizes import format_size
+from shohin.training.evaluating import evaluate_last_fit
 from shohin.training.plan import Plan
 from shohin.training.results import Evaluation, History
 from shohin.training.trainer import Trainer, session_of
@@ -58,7 +59,7 @@ def write_plan_report(path: Path, model: Path, trainer: Trainer) -> None:
 def write_fit_report(
     path: Path, model: Path, trainer: Trainer, history: History, progress: Progress
 ) -> None:
-    result, plan = session_of(trainer).evaluate_last_fit(), trainer.plan
+    result, plan = evaluate_last_fit(session_of(trainer)), trainer.plan
     part = "validation" if history.best else "training"
     figures = [(f"{part.capitalize()} loss", loss_text(result.loss))]
     if result.accuracy is not None:
