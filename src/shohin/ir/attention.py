@@ -182,7 +182,7 @@ def attention(
         shape = (*query.shape[:3], key.shape[2])
         require(
             mask.rank <= 4
-            and all(a in (1, b) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False)),
+            and all(a in (b, 1) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False)),
             f"a mask of {list(mask.shape)} does not fit scores of {list(shape)}",
         )
         operands.append(with_rank(cast(mask, wide.dtype), 4))

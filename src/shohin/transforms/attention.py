@@ -14,6 +14,7 @@ from shohin.ir.control import with_regions
 from shohin.ir.core import Node, Value, Variable, apply_many, without_repeats
 from shohin.ir.dtypes import FLOAT32
 from shohin.ir.elementwise import Map, Select
+from shohin.ir.extents import is_free, nominal, same
 from shohin.ir.graphs import Graph, ancestors, copy_node, replay
 from shohin.ir.movement import Broadcast, Reshape
 from shohin.transforms.passes import enabled
@@ -34,7 +35,7 @@ def _scaled(value: Value) -> tuple[Value, float] | None:
         return None
     inputs, divides = value.node.inputs, value.operation == Map("divide")
     for x, other in [inputs] if divides else [inputs, inputs[::-1]]:
-        if x.shape == value.shape and 1e-6 < (number := _number(other) or 0) < 1e6:
+        if same(x.shape, value.shape) and 1e-6 < (number := _number(other) or 0) < 1e6:
             return x, 1 / number if divides else number
     return None
 
@@ -103,14 +104,14 @@ class _Finder:
         inputs = value.node.inputs
         if value.operation == Map("add") and inputs[0] is not inputs[1]:
             for x, mask in (inputs, inputs[::-1]):
-                if x.shape == value.shape and (found := self._scores(x, scale, depth + 1)):
+                if same(x.shape, value.shape) and (found := self._scores(x, scale, depth + 1)):
                     found.added.append((mask, scale))
                     return None if self._differentiable and _is_trained(mask) else found
         # Adding such a number has the same result, though not the same gradient.
         if isinstance(value.operation, Select) and not self._differentiable:
             for kept, (x, other) in ((True, inputs[1:]), (False, inputs[:0:-1])):
                 fill = (_number(other) or 0) * scale
-                fits = x.shape == value.shape and fill <= _SWAMPING
+                fits = same(x.shape, value.shape) and fill <= _SWAMPING
                 if fits and (found := self._scores(x, scale, depth + 1)):
                     found.chosen.append((inputs[0], kept, fill))
                     return found
@@ -135,9 +136,10 @@ def _fused(found: _Found, node: Node, new: dict[Value, Value]) -> Value | None:
     key, key_scale = _unscaled(new[found.product.inputs[1]])
     key, later_scale = _unscaled(ops.move_axis(key, -1, -2))
     value, leading = new[node.inputs[1]], node.output.shape[:-2]
-    if query.shape[-2] * key.shape[-2] < _FEW_SCORES:
+    built_in = *leading[1:][-1:], query.shape[-1], value.shape[-1]
+    if nominal(query.shape[-2] * key.shape[-2]) < _FEW_SCORES or is_free(*built_in):
         return None
-    if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2] == leading:
+    if not all(same(each.shape[:-2], leading) for each in (query, key, value)):
         return None
     query, key, value = (_by_head(each, leading) for each in (query, key, value))
     if _unrepeated(key).shape[:3] == _unrepeated(value).shape[:3]:
@@ -168,8 +170,8 @@ def fuse_attention(graph: Graph, differentiable: bool = False) -> Graph:
             if found and (result := _fused(found, node, new)):
                 return [result]
         operation = with_regions(node.operation, lambda each: fuse_attention(each, differentiable))
-        same = operation is node.operation
-        return copy_node(node, inputs) if same else apply_many(operation, *inputs)
+        kept = operation is node.operation
+        return copy_node(node, inputs) if kept else apply_many(operation, *inputs)
 
     def may_attend(node: Node) -> bool:
         has_regions = with_regions(node.operation, lambda each: each) is not node.operation

@@ -18,12 +18,13 @@ from shohin.backend.plan.views import View
 from shohin.ir.attention import Attention, AttentionGradient, Scoring
 from shohin.ir.core import Primitive, TensorType, Value, apply_many
 from shohin.ir.dtypes import FLOAT32
+from shohin.ir.extents import Defeated, common_factor, is_free
 
 
 def _strided(operands: Operands, x: Value, rows: bool = True) -> tuple[View, tuple[int, ...]]:
     view = operands.view(x)
     strides = layout.strides(view.runs, x.shape)
-    if strides is None or (rows and x.shape[3] > 1 and strides[3] != 1):
+    if strides is None or (rows and x.shape[3] != 1 and strides[3] != 1):
         view = operands.dense(x)
         strides = layout.strides(view.runs, x.shape)
     assert strides is not None
@@ -69,6 +70,8 @@ def select_attention(
         return None
     query, key, value = inputs[:3] if isinstance(operation, Attention) else inputs[3:6]
     batch, heads, queries, size = query.shape
+    if is_free(*(built_in := (heads, key.shape[1], size, value.shape[3]))):
+        raise Defeated(*built_in)
     words = Words(2 if bfloat16 and machine.target.has_bfloat16 else 1)
 
     def for_queries(size: int) -> TensorType:
@@ -78,7 +81,7 @@ def select_attention(
         launch = _Attend((for_queries(value.shape[3]), for_queries(2)), operation.scoring, words)
         return list(map(_by_position, apply_many(launch, *inputs)))
     # As many parts as give every thread the same number.
-    parts = machine.threads // math.gcd(machine.threads, batch * key.shape[1])
+    parts = machine.threads // math.gcd(machine.threads, common_factor(batch * key.shape[1]))
     sums = [TensorType((*x.shape[:2], parts, *x.shape[2:]), FLOAT32) for x in (key, value)]
     cotangent, *per_query = map(_by_position, inputs[:3])
     launch = _Attend((for_queries(size), *sums), operation.scoring, words, parts)

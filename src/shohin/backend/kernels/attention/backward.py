@@ -24,6 +24,7 @@ from shohin.backend.kernels.attention.tiles import (
 )
 from shohin.backend.kernels.kernel import share
 from shohin.ir.dtypes import FLOAT32
+from shohin.ir.extents import least
 from shohin.specs import DType
 
 
@@ -45,7 +46,7 @@ class AttentionGradientKernel(AttentionBase):
 
     @property
     def tasks(self) -> int:
-        return min(self._items, self.machine.threads * 8)
+        return least(self._items, self.machine.threads * 8)
 
     @property
     def _arrays(self) -> list[int]:

@@ -19,6 +19,7 @@ from shohin.backend.kernels.attention.tiles import HEIGHT, Tile, Words, load_pad
 from shohin.backend.kernels.kernel import Kernel, divide_up, round_up
 from shohin.ir.attention import Scoring
 from shohin.ir.dtypes import FLOAT32, INT32
+from shohin.ir.extents import is_free
 from shohin.specs import DType
 
 KEYS = 64  # In a block. With as many queries, the scores take half of a first-level cache.
@@ -52,6 +53,8 @@ class Layout:
 class AttentionBase(Kernel):
     """Its first pointers: queries, keys, values, offsets, and the mask if there is one."""
 
+    takes_extents = True
+
     scoring: Scoring
     layout: Layout
     words: Words
@@ -84,6 +87,8 @@ class AttentionBase(Kernel):
     @property
     def width(self) -> int:
         """The queries in a block. Those that are left over go a vector at a time."""
+        if is_free(self._vectors):
+            return self.lanes * self.most_vectors
         choices = self.most_vectors, max(self.most_vectors - 1, 2)
         return self.lanes * min(choices, key=lambda count: self._vectors % count)
 

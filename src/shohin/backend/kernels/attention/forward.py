@@ -27,12 +27,14 @@ from shohin.backend.kernels.attention.tiles import (
     power,
     zero_tile,
 )
+from shohin.backend.kernels.branches import either
 from shohin.backend.kernels.kernel import divide_up
 from shohin.ir.dtypes import FLOAT32, INT32
+from shohin.ir.extents import least, most, surely
 from shohin.specs import DType
 
 _LONE_KEYS = 256  # In a block, for one position.
-_TYPICAL_KEYS = 256  # That a lone query of a cache sees: only how tasks are cut depends on it.
+_TYPICAL_KEYS = 256  # That a query sees under causal order: only how tasks are cut depends on it.
 
 
 def _finite(top: Vector) -> Vector:
@@ -58,8 +60,9 @@ class AttentionKernel(AttentionBase):
         return [*self._operand_types, FLOAT32, FLOAT32]
 
     @property
-    def _is_few(self) -> bool:
-        return self.layout.queries == 1 or 2 * self.layout.queries * self.layout.group < self.lanes
+    def _few(self) -> int:
+        """The most positions that fill under half the lanes."""
+        return max((self.lanes - 1) // (2 * self.layout.group), 1)
 
     @property
     def _heads_at_once(self) -> int:
@@ -69,23 +72,23 @@ class AttentionKernel(AttentionBase):
         def time(heads: int) -> float:
             return divide_up(layout.key_heads * layout.group // heads, threads) * (heads + 1)
 
-        most = self.machine.target.registers // 8
-        return min((n for n in range(1, most + 1) if layout.group % n == 0), key=time)
+        limit = self.machine.target.registers // 8
+        return min((n for n in range(1, limit + 1) if layout.group % n == 0), key=time)
 
-    @property
-    def _items(self) -> tuple[int, ...]:
+    def _items(self, is_few: bool) -> tuple[int, ...]:
         layout = self.layout
-        if self._is_few:
+        if is_few:
             parts = layout.group // self._heads_at_once
             return layout.batch, layout.key_heads, parts, layout.queries
         return layout.batch, layout.key_heads, self.query_blocks
 
     @property
     def tasks(self) -> int:
-        operations = self.operations
-        if self._is_few and self.scoring.causal:
-            operations *= 2 * min(self.layout.keys, _TYPICAL_KEYS)
-        return self.machine.task_count(operations / self.lanes / 2, math.prod(self._items))
+        layout = self.layout
+        keys = least(layout.keys, _TYPICAL_KEYS) if self.scoring.causal else layout.keys
+        products = math.prod(self._items(True)) * self._heads_at_once * keys * self.pitch
+        items = most(math.prod(self._items(False)), math.prod(self._items(True)[:3]))
+        return self.machine.task_count(4 * products // self.lanes, items)
 
     @property
     def _arrays(self) -> list[int]:
@@ -94,18 +97,18 @@ class AttentionKernel(AttentionBase):
 
     @property
     def scratch_bytes(self) -> int:
-        if self._is_few:
-            return 4 * self._heads_at_once * (_LONE_KEYS + self.pitch)
-        return 4 * sum(self._arrays)
+        few = 4 * self._heads_at_once * (_LONE_KEYS + self.pitch)
+        return few if surely(self.layout.queries, self._few) else max(few, 4 * sum(self._arrays))
 
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
-        for item in code.loop(task, math.prod(self._items), self.tasks):
-            place = unravel(item, self._items)
-            if self._is_few:
-                self._emit_position(code, pointers, place)
-            else:
-                for block in self.block(pointers, *place):
-                    self._emit_block(block)
+        for is_few in either(code, self.layout.queries, self._few):
+            for item in code.loop(task, math.prod(self._items(is_few)), self.tasks):
+                place = unravel(item, self._items(is_few))
+                if is_few:
+                    self._emit_position(code, pointers, place)
+                else:
+                    for block in self.block(pointers, *place):
+                        self._emit_block(block)
 
     def _share(self, total: Vector) -> Vector:
         return 1 / total if self.scoring.blind_is_nan else _inverse(total)

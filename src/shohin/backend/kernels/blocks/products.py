@@ -16,25 +16,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shohin.backend.codegen.function import Function, Mutable, smaller
+from shohin.backend.codegen.function import Function, Mutable, smaller, unravel
 from shohin.backend.codegen.instructions import transpose_square
 from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
 from shohin.backend.kernels.blocks.arithmetic import Floats
 from shohin.backend.kernels.blocks.packing import CHUNK, VECTORS, Chunk, Packing
+from shohin.backend.kernels.branches import either
 from shohin.backend.kernels.formula import Epilogue, Formula
 from shohin.backend.kernels.kernel import Kernel, divide_up, even_size, share
 from shohin.ir.dtypes import FLOAT32, INT32
+from shohin.ir.extents import is_free, least, surely
 from shohin.specs import DType
 
 _BYTE = np.dtype(np.uint8)
 _CACHE_LINE = 64
-_AHEAD = 2048  # Bytes of weights that are asked for before they are needed.
-_FEW_ROWS = 3  # For fewer, decoding into scratch does not pay.
+_AHEAD = 6144  # Bytes of weights that are asked for before they are needed.
+_FEW_ROWS = 2  # For so few, decoding into scratch does not pay.
 
 
 @dataclass(frozen=True)
 class EncodeKernel(Kernel):
     """Whole chunks of float32, as an arithmetic's words. Pointers: source, destination."""
+
+    takes_extents = True
 
     arithmetic: Floats
     chunks: int
@@ -56,6 +60,8 @@ class EncodeKernel(Kernel):
 @dataclass(frozen=True)
 class BlockRowsKernel(Kernel):
     """Pointers: indices, which it clamps; the matrix; the rows, padded to whole units."""
+
+    takes_extents = True
 
     packing: Packing
     rows: int
@@ -84,6 +90,8 @@ class BlockRowsKernel(Kernel):
 @dataclass(frozen=True)
 class _Product(Kernel):
     """Pointers: a, the matrix, then the epilogue's."""
+
+    takes_extents = True
 
     packing: Packing
     arithmetic: Floats
@@ -120,7 +128,8 @@ class _Product(Kernel):
     @property
     def _bands(self) -> int:
         """Rows are shared out only where strips are too few, as each band decodes again."""
-        return divide_up(2 * self.machine.threads - 1, self._strips) if self.rows > 32 else 1
+        wanted = divide_up(2 * self.machine.threads - 1, self._strips)
+        return least(wanted, divide_up(self.rows, 32))
 
     @property
     def tasks(self) -> int:
@@ -131,13 +140,12 @@ class _Product(Kernel):
         a, matrix, *rest, scratch = pointers
         epilogue = Epilogue(code, self.epilogue, rest, self.rows, self.columns)
         scratch, width = scratch.retyped(INT32), self.packing.width
-        height = even_size(self.rows, self.arithmetic.height)
+        height = self.arithmetic.height
+        height = height if is_free(self.rows) else even_size(self.rows, height)
         band = divide_up(self.rows, height * self._bands) * height
         for item in code.loop(*share(task, self.tasks, self._strips * self._bands)):
-            strip, first = (
-                item // self._bands,
-                (item % self._bands * band if self._bands > 1 else 0),
-            )
+            strip, number = unravel(item, (self._strips, self._bands))
+            first = number * band
             self._decode(code, matrix, strip, scratch)
             for row in code.loop(first, smaller(first + band, self.rows), height):
                 rows = [self._row(a, smaller(row + n, self.rows - 1)) for n in range(height)]
@@ -200,7 +208,7 @@ class BlockMatmulKernel(_Product):
 
     @property
     def scratch_bytes(self) -> int:
-        return 0 if self.rows < _FEW_ROWS else super().scratch_bytes
+        return 0 if surely(self.rows, _FEW_ROWS) else super().scratch_bytes
 
     def _each_chunk(
         self, code: Function, matrix: Pointer, strip: Index
@@ -221,10 +229,14 @@ class BlockMatmulKernel(_Product):
                 (start + place * self.packing.lanes).store(vector)
 
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
-        if self.rows >= _FEW_ROWS:
-            super().emit(code, pointers, task)
-            return
-        (a, matrix, *rest), arithmetic = pointers, self.arithmetic
+        for is_few in either(code, self.rows, _FEW_ROWS):
+            if is_few:
+                self._emit_few(code, pointers, task)
+            else:
+                super().emit(code, pointers, task)
+
+    def _emit_few(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
+        (a, matrix, *rest), arithmetic = pointers[: len(self.dtypes)], self.arithmetic
         epilogue = Epilogue(code, self.epilogue, rest, self.rows, self.columns)
         for strip in code.loop(*share(task, self.tasks, self._strips)):
             for row in code.loop(0, self.rows):

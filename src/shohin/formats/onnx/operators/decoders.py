@@ -220,7 +220,7 @@ def group_query_attention(
         counts = [num_heads, kv_num_heads, kv_num_heads]
         query, key, value = ops.split(split_heads(query, sum(counts)), 1, counts)
     batch, _, length, _ = query.shape
-    (total,) = ops.known_integers(total_length)
+    (total,) = ops.known_extents(total_length)
     capacity = max(total, past_key.shape[2]) if past_key else total
     after = ops.reshape(ops.cast(last_positions, INT64), (batch, 1)) + 1
     first = ops.maximum(after - ops.constant(length, INT64), 0)
