@@ -60,7 +60,7 @@ class BlockMatrix:
     depth: int
     encoding: Encoding
     read: Callable[[slice | Array], Blocks] = field(repr=False)  # Whole spans, past `depth` too.
-    stored: tuple[Array, ...] = field(repr=False)  # What `read` reads, by row.
+    stored: tuple[Array, ...] = field(repr=False)  # All that `read` reads.
 
     def values(self, rows: slice | Array = slice(None)) -> Array:
         """The meaning of some rows, in float32."""
@@ -84,9 +84,14 @@ class BlockMatrix:
 
 def _fields(packed: Array, bits: int, run: int) -> Array:
     """Each `run` bytes hold `run` values in their lowest bits, the next `run` above those..."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    fields = (packed.reshape(len(packed), -1, 1, run) >> shifts) & np.uint8((1 << bits) - 1)
-    return np.asarray(fields.reshape(len(packed), -1))
+    # NumPy is several times quicker on words, and on runs that it moves as one element.
+    word = np.dtype(f"u{min(run, 8)}")
+    words = np.ascontiguousarray(packed).view(word).reshape(-1)
+    mask = int.from_bytes(bytes([(1 << bits) - 1]) * word.itemsize)
+    fields = np.empty((packed.size // run, 8 // bits), f"V{run}")
+    for number in range(8 // bits):
+        fields[:, number] = (words >> number * bits & mask).view(fields.dtype)
+    return fields.view(np.uint8).reshape(len(packed), -1)
 
 
 def _half(blocks: Array, start: int) -> Array:
@@ -202,10 +207,9 @@ def gguf_matrix(name: str, type_name: str, contents: Array, shape: Sequence[int]
 
 def unpacked(packed: Array, bits: int) -> Array:
     """Rows of bytes as rows of their fields, the lowest first."""
-    fields = np.empty((*packed.shape, 8 // bits), np.uint8)
-    for number in range(8 // bits):
-        fields[..., number] = packed >> number * bits & (1 << bits) - 1
-    return fields.reshape(len(packed), -1)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    table = np.arange(256, dtype=np.uint8)[:, None] >> shifts & (1 << bits) - 1
+    return table.view(f"u{len(shifts)}").reshape(-1).take(packed).view(np.uint8)
 
 
 def linear_matrix(
@@ -245,4 +249,5 @@ def linear_matrix(
         own = own.astype(np.float32)
         return Blocks(codes, own, bases=-own * by_span(zeros[rows]).astype(np.float32))
 
-    return BlockMatrix(name, len(packed), depth, encoding, read, (packed, scales))
+    stored = (packed, scales) if zeros is None else (packed, scales, zeros)
+    return BlockMatrix(name, len(packed), depth, encoding, read, stored)

@@ -75,6 +75,7 @@ class _Product(Launch):
 @dataclass(frozen=True)
 class BlockSelection:
     machine: Machine
+    bfloat16: bool = False  # Whether products of float32 may round their operands to it.
     _buffers: dict[BlockMatrix, Buffer] = field(default_factory=dict)
 
     def rule(self, operation: Primitive, inputs: list[Value]) -> Value | None:
@@ -113,7 +114,7 @@ class BlockSelection:
             return Bytes.choose(target, packing)
         # bfloat16 would round finer weights by more than a file of floats leads one to expect.
         coarse = encoding.is_quantized or encoding.floats == "bfloat16"
-        allowed = precision == "bfloat16" or (precision == "int8" and coarse)
+        allowed = self.bfloat16 or precision == "bfloat16" or (precision == "int8" and coarse)
         return Bfloats(target) if allowed and target.has_bfloat16 else Floats(target)
 
     def _product(
