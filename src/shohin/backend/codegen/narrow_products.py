@@ -59,45 +59,48 @@ class ByteSum:
     """
 
     def __init__(self, initial: Vector, bits: int) -> None:
-        self._total, self._bits = initial, bits
-        self._partial: Vector | None = None
-        self._room = 0
+        code, self._bits = initial.code, bits
+        self._total = code.mutable(initial)
+        products = 2 if code.target.is_x86 else 1  # That `add` puts in each 16 bits.
+        self._zero = code.literal(0, _SHORT, initial.lanes * 4 // products)
+        self._partial = code.mutable(self._zero)
+        # How many times, of up to 8, `add` may be called before `carry` must be.
+        fitting = 32767 // (products * 127 * min(2**bits - 1, 128))
+        self.room = min(fitting, 8) if code.target.byte_products is None else 8
 
     def add(self, weights: Vector, activations: Vector) -> None:
         code, target = weights.code, weights.code.target
         w, a = weights.bitcast(_BYTE), activations.bitcast(_BYTE)
         if target.has_vnni:
-            self._total = add_products(self._total, w.convert(np.uint8), a)
+            self._total.value = add_products(self._total.value, w.convert(np.uint8), a)
         elif target.byte_products is not None:  # In this order, Arm takes `a` from a lane.
-            self._total = add_products(self._total, a, w)
+            self._total.value = add_products(self._total.value, a, w)
         elif name := _x86_name(weights, "pmadd.ub.sw", "pmaddubs.w"):
             if self._bits == 8:  # It wants unsigned weights, so their signs change sides.
                 sign = None if weights.lanes == 16 else _x86_name(weights, "psign.b", "")
                 a = code.call(sign, [a, w], _BYTE, a.lanes) if sign else (w < 0).select(-a, a)
                 w = (w < 0).select(-w, w)
-            self._add_short(code.call(name, [w, a], _SHORT, a.lanes // 2), 2)
+            self._add_short(code.call(name, [w, a], _SHORT, a.lanes // 2))
         elif target.is_x86:
             w, a = weights.bitcast(_SHORT), activations.bitcast(_SHORT)
-            self._add_short((w << 8 >> 8) * (a << 8 >> 8) + (w >> 8) * (a >> 8), 2)
+            self._add_short((w << 8 >> 8) * (a << 8 >> 8) + (w >> 8) * (a >> 8))
         else:
-            self._add_short(w.convert(_SHORT) * a.convert(_SHORT), 1)
+            self._add_short(w.convert(_SHORT) * a.convert(_SHORT))
 
-    def _add_short(self, sums: Vector, products: int) -> None:
-        if self._partial is None:
-            self._room = 32767 // (products * 127 * min(2**self._bits - 1, 128))
-        self._partial = sums if self._partial is None else self._partial + sums
-        self._room -= 1
-        if not self._room:
-            self.result()
+    def _add_short(self, sums: Vector) -> None:
+        self._partial.value = (
+            sums if self._partial.value is self._zero else self._partial.value + sums
+        )
 
-    def result(self) -> Vector:
-        partial, total = self._partial, self._total
-        if partial is not None and total.code.target.is_x86:
+    def carry(self) -> Vector:
+        """Move the 16-bit sums into the total, and give that."""
+        partial, total = self._partial.value, self._total.value
+        if partial is not self._zero and total.code.target.is_x86:
             total = add_products(total, partial, partial.like(1))
-        elif partial is not None:
+        elif partial is not self._zero:
             halves = [partial.shuffle(range(start, start + 8)) for start in (0, 8)]
             call, neon = total.code.call, "llvm.aarch64.neon."
             pairs = [call(neon + "saddlp.v4i32.v8i16", [each], INT32, 4) for each in halves]
             total = total + call(neon + "addp.v4i32", pairs, INT32, 4)
-        self._partial, self._total = None, total
+        self._partial.value, self._total.value = self._zero, total
         return total

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,11 +17,11 @@ from shohin.backend.codegen.function import Mutable
 from shohin.backend.codegen.halves import add_bfloat16_products, to_bfloat16
 from shohin.backend.codegen.instructions import fold_lanes
 from shohin.backend.codegen.target import Target
-from shohin.backend.codegen.vector import Pointer, Vector
+from shohin.backend.codegen.vector import Index, Pointer, Vector
 from shohin.backend.kernels.blocks.packing import CHUNK, VECTORS, Chunk, Packing, byte_form
 from shohin.ir.dtypes import FLOAT32, INT32
 
-Lines: TypeAlias = Callable[[int], Sequence[Vector]]  # From a line's number to its vectors.
+Lines: TypeAlias = Callable[[Any], Sequence[Vector]]  # From a line's number to its vectors.
 Totals: TypeAlias = Sequence[Sequence[Mutable]]  # By row and vector.
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in a float's low bits.
@@ -67,11 +67,11 @@ class Floats:
     def _add(self, total: Vector, activations: Vector, weights: Vector) -> Vector:
         return activations.bitcast(FLOAT32).multiply_add(weights.bitcast(FLOAT32), total)
 
-    def _factors(self, rows: Sequence[Pointer], word: int, count: int) -> Iterator[Vector]:
+    def _factors(self, rows: Sequence[Pointer], word: Index, count: int) -> Iterator[Vector]:
         """One word of each row, in all lanes. `count` words are at hand."""
         lanes = self.target.lanes(INT32)
         for row in rows:
-            if self.target.multiplies_by_lane and count % lanes == 0:
+            if self.target.multiplies_by_lane and isinstance(word, int) and count % lanes == 0:
                 yield (row + word // lanes * lanes).load(lanes).shuffle([word % lanes] * lanes)
             else:
                 yield (row + word).load(lanes, 0)
@@ -181,23 +181,36 @@ class Bytes(Floats):
             (destination + 9 + 2 * group).store(total * -self._offset)
             (destination + 10 + 2 * group).store((total.convert(FLOAT32) * scale).bitcast(INT32))
 
+    def _add_quads(
+        self, sums: list[list[narrow.ByteSum]], rows: Sequence[Pointer], lines: Lines, quads: range
+    ) -> None:
+        code, room = rows[0].code, min(sums[0][0].room, len(quads))
+        # With few registers LLVM would reorder unrolled lines until they spill, so these are loops.
+        rolled = self.target.registers < 32 and len(rows) > 1
+        turns = code.loop if rolled else range
+        for first in turns(quads.start, quads.stop, room):
+            for step in turns(0, room):
+                weights = lines(first + step)
+                for parts, factor in zip(sums, self._factors(rows, first + step, 8), strict=True):
+                    for part, vector in zip(parts, weights, strict=True):
+                        part.add(vector, factor)
+            for parts in sums:
+                for part in parts:
+                    part.carry()
+
     def multiply(self, totals: Totals, rows: Sequence[Pointer], lines: Lines, count: int) -> None:
         lanes, quads = self.target.lanes(INT32), 8 // self.groups
         for group in range(self.groups):
             starts = [(row + 9 + 2 * group).load(lanes, 0) for row in rows]
             starts = starts if self._offset else [each.like(0) for each in starts]
             sums = [[narrow.ByteSum(each, self.bits) for _ in range(VECTORS)] for each in starts]
-            for line in range(group * quads, (group + 1) * quads):
-                weights = lines(line)
-                for parts, factor in zip(sums, self._factors(rows, line, 8), strict=True):
-                    for part, vector in zip(parts, weights, strict=True):
-                        part.add(vector, factor)
+            self._add_quads(sums, rows, lines, range(group * quads, (group + 1) * quads))
             first = 8 + group * (1 + self.has_base)
             scales = [each.bitcast(FLOAT32) for each in lines(first)]
             for row, parts, results in zip(rows, sums, totals, strict=True):
                 own = (row.retyped(FLOAT32) + 8).load(lanes, 0)
                 for part, total, scale in zip(parts, results, scales, strict=True):
-                    product = part.result().convert(FLOAT32) * scale
+                    product = part.carry().convert(FLOAT32) * scale
                     total.value = product.multiply_add(own, total.value)
             if self.has_base:
                 based = [row + 10 + 2 * group for row in rows]
