@@ -16,6 +16,11 @@ ZIP_TAIL = 2**18  # A zip ends with its list of members, then a comment of up to
 def recognises(contents: memoryview) -> bool:
     if contents[:4] == ZIP_START:
         return MANIFEST.encode() in bytes(contents[-ZIP_TAIL:])
+    return has_signatures(contents)
+
+
+def has_signatures(contents: memoryview) -> bool:
+    """Whether this is a single model, as against a package."""
     return bytes(contents[4:8]) in FORMAT_NAMES
 
 
@@ -26,7 +31,7 @@ def read(file: ModelFile) -> Source:
         return read_archive(file)
     from shohin.formats.tflite.source import read_model
 
-    return read_model(file.contents, file.name)
+    return read_model(file.contents, file.name, file.loading.signature, file.loading.revealed)
 
 
 def read_package(folder: Path) -> Source:
