@@ -1,5 +1,7 @@
 """The operators of exported language models, against ONNX Runtime."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from onnx import numpy_helper
 
 import shohin
 from tests.formats.onnx.building import assert_agrees, floats, integers, reference, run, single
+from tests.formats.onnx.decoder import continued, decoder
 from tests.support import assert_close
 
 
@@ -155,3 +158,15 @@ def test_attention_rotates_the_start_of_each_head():
 def test_a_length_past_the_cache_is_an_error():
     with pytest.raises(shohin.InputError, match="out of range"):
         run(*grouped(1, 3, [9], 4))
+
+
+def test_a_whole_decoder_reads_and_then_writes():
+    model = decoder().SerializeToString()
+    loaded = shohin.load(model, threads=2)
+    ours = theirs = [np.zeros((2, 2, 0, 16), np.float32)] * 4
+    for length in (19, 1, 1):
+        ids = integers(0, 50, 2, length)
+        found, ours = continued(lambda inputs: list(loaded.run(inputs).values()), ids, ours)
+        expected, theirs = continued(partial(reference, model), ids, theirs)
+        for a, b in zip([found, *ours], [expected, *theirs], strict=True):
+            assert_close(a, b, 1e-4)
