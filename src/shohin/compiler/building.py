@@ -118,12 +118,14 @@ class Builder:
 
     def _save(self, array: Array | PackedMatrix) -> Pages:
         """A mere view of the file is packed and hashed once, however many shapes use it."""
-        view: object
         if isinstance(array, PackedMatrix):
-            view, of_file = (array.matrix.name, array.packing), bool(array.matrix.name)
+            sources, packing = array.matrix.stored, array.packing
         else:
-            view = array.ctypes.data, array.shape, array.strides, array.dtype
-            of_file = np.may_share_memory(array, np.frombuffer(self._file.contents, np.uint8))
+            sources, packing = (array,), None
+        # Not by name, which an ONNX file may give to one tensor with two sets of scales.
+        view = packing, *((x.ctypes.data, x.shape, x.strides, x.dtype) for x in sources)
+        contents = np.frombuffer(self._file.contents, np.uint8)
+        of_file = all(np.may_share_memory(each, contents) for each in sources)
         name = self._names.get(view) if of_file else None
         pages = name and cache.load_weights(name, array.nbytes, cache.cache_folder())
         if not pages and self._frugal:
