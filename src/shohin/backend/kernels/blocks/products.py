@@ -13,13 +13,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from shohin.backend.codegen.function import Function, Mutable, smaller, unravel
 from shohin.backend.codegen.instructions import transpose_square
 from shohin.backend.codegen.vector import INDEX, Index, Pointer, Vector
-from shohin.backend.kernels.blocks.arithmetic import Floats
+from shohin.backend.kernels.blocks.arithmetic import Floats, Lines
 from shohin.backend.kernels.blocks.packing import CHUNK, VECTORS, Chunk, Packing
 from shohin.backend.kernels.branches import either
 from shohin.backend.kernels.formula import Epilogue, Formula
@@ -32,6 +33,17 @@ _BYTE = np.dtype(np.uint8)
 _CACHE_LINE = 64
 _AHEAD = 6144  # Bytes of weights that are asked for before they are needed.
 _FEW_ROWS = 2  # For so few, decoding into scratch does not pay.
+
+
+def _on_demand(lines: Iterator[Sequence[Vector]]) -> Lines:
+    """Decoding each line just before its first use keeps few of them in registers."""
+    decoded: list[Sequence[Vector]] = []
+
+    def line(number: int) -> Sequence[Vector]:
+        decoded.extend(islice(lines, max(number + 1 - len(decoded), 0)))
+        return decoded[number]
+
+    return line
 
 
 @dataclass(frozen=True)
@@ -243,7 +255,7 @@ class BlockMatmulKernel(_Product):
                 totals = self._totals(code, 1)
                 for number, lines in self._each_chunk(code, matrix, strip):
                     words = self._row(a, row) + number * arithmetic.words
-                    arithmetic.multiply(totals, [words], list(lines).__getitem__, arithmetic.lines)
+                    arithmetic.multiply(totals, [words], _on_demand(lines), arithmetic.lines)
                 self._finish(epilogue, totals, row, strip * self._strip)
 
 
