@@ -16,6 +16,7 @@ from tests.support import assert_close, source_meaning
 # Without its integer rewrites, OpenVINO computes what the file says. With them, processors that
 # lack VNNI saturate their 16-bit sums.
 SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "LP_TRANSFORMS_MODE": False}
+SETTINGS["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0  # With VNNI, it would round activations unasked.
 
 
 @cache
