@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from shohin.backend.kernels.kernel import Machine
 from shohin.backend.plan import arena, checker
 from shohin.backend.plan.costs import Cost, estimate
 from shohin.backend.plan.paging import page
+from shohin.backend.plan.precision import keep_narrow
 from shohin.backend.plan.scheduling import schedule
 from shohin.backend.plan.selection import Selection
 from shohin.backend.plan.steps import Schedule
 from shohin.backend.plan.views import Buffer
 from shohin.ir.graphs import Graph
-from shohin.transforms.bytes import contract_bytes
+from shohin.transforms.attention import fuse_attention
 from shohin.transforms.lowering import decompose, expand_narrow_casts, expand_scans
 from shohin.transforms.passes import rewrite
 from shohin.transforms.simplify import simplify
@@ -70,11 +70,11 @@ def plan_graph(
     watch: Watch = lambda stage, made: None,
 ) -> Planned:
     """`adjust` may change the graph once it consists of nothing but what kernels compute."""
-    graph = simplify(rewrite(graph, [decompose]))
+    graph = simplify(rewrite(fuse_attention(graph), [decompose]))
     watch("simplified", graph)
-    if (dtype := machine.target.byte_products) is not None:
-        graph = rewrite(graph, [partial(contract_bytes, dtype=dtype)])
-    graph = rewrite(graph, [expand_narrow_casts, Selection(machine, winograd).rule])
+    graph = keep_narrow(graph, machine.target)
+    selection = Selection(machine, winograd, precision == "bfloat16")
+    graph = rewrite(graph, [expand_narrow_casts, selection.rule])
     graph = rewrite(adjust(graph), [expand_scans])
     watch("selected", graph)
     steps = schedule(graph, machine)

@@ -15,7 +15,7 @@ from shohin import ops
 from shohin.ir.core import Value, apply
 from shohin.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, extremes
 from shohin.ir.movement import Pad
-from shohin.ir.quantized import Quantize
+from shohin.ir.quantized import Quantize, stored
 from shohin.ir.shapes import require
 from shohin.specs import Array, DType
 
@@ -66,7 +66,7 @@ def centre(raw: Value, zero_point: ArrayLike, dtype: DType = INT16) -> Value:
 
 
 def dequantize(raw: Value, scale: ArrayLike, zero_point: ArrayLike) -> Value:
-    centred = centre(raw, zero_point, FLOAT32 if raw.dtype.itemsize < 4 else INT64)
+    centred = centre(stored(raw), zero_point, FLOAT32 if raw.dtype.itemsize < 4 else INT64)
     return ops.cast(centred, FLOAT32) * _operand(scale, FLOAT32)
 
 

@@ -1,32 +1,39 @@
-"""Quantised layers on raw bytes, for processors with a dot-product instruction."""
+"""Layers on raw bytes: with the zero points taken out of the products."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 
 from shohin import ops
-from shohin.ir.contraction import Conv, Matmul, padded_for_real
+from shohin.ir.contraction import Conv, ConvTranspose, Matmul
 from shohin.ir.core import Primitive, Value, apply
-from shohin.ir.dtypes import INT16, INT32
-from shohin.ir.elementwise import Cast, Map
+from shohin.ir.dtypes import INT16, INT32, is_float
+from shohin.ir.elementwise import Bitcast, Cast, Map
 from shohin.ir.movement import Reshape
-from shohin.specs import DType
-from shohin.transforms.simplify import uniform_number
+from shohin.ir.quantized import FEW_WEIGHTS, FilledConv, flipped
+from shohin.specs import Array, DType
+
+_WORTH_SUMS = 2048  # Weights. With fewer, summing the activations costs more than bytes save.
+
+Layer = Conv | ConvTranspose | Matmul
 
 
 def _uncentred(x: Value) -> tuple[Value, Value] | None:
-    """The bytes and the int32 zero point of x = cast(bytes) - zero."""
+    """The bytes of x = cast(bytes) - zero, and the int32 zero point: one, or one a channel."""
     shape, zero = x.shape, ops.constant(0, INT32)
     if isinstance(x.operation, Reshape):
         x = x.node.inputs[0]
-    if x.operation in (Map("add"), Map("subtract")) and x.node.inputs[1].size == 1:
-        amount = ops.reshape(ops.cast(x.node.inputs[1], INT32), ())
+    if x.operation in (Map("add"), Map("subtract")):
+        amount = x.node.inputs[1]
+        if amount.size != 1 and not amount.size == amount.shape[-1] == shape[-1] == x.shape[-1]:
+            return None
+        amount = ops.reshape(ops.cast(amount, INT32), (-1,))
         x, zero = x.node.inputs[0], -amount if x.operation == Map("add") else amount
         if zero.array is None and not _is_widened_byte(_unshaped(amount)):
             return None  # A larger one could wrap around in int16.
-    if not _is_widened_byte(x) or (zero.array is not None and abs(zero.array) > 255):
+    if not _is_widened_byte(x) or (zero.array is not None and np.abs(zero.array).max() > 255):
         return None
     return ops.reshape(x.node.inputs[0], shape), zero
 
@@ -41,26 +48,132 @@ def _is_widened_byte(x: Value) -> bool:
     return isinstance(x.operation, Cast) and x.node.inputs[0].dtype in (np.int8, np.uint8)
 
 
-def contract_bytes(operation: Primitive, inputs: list[Value], dtype: DType) -> Value | None:
-    """(cast(x) - zero) w -> x w - zero * sum(w), with x as bytes of `dtype` and w as int8."""
-    if not isinstance(operation, Conv | Matmul) or inputs[0].dtype != INT16:
+def _flipped(raw: Value) -> Value:
+    """As `flipped`, but it undoes a flip that is already there."""
+    inner = raw.node.inputs[0] if isinstance(raw.operation, Reshape) else raw
+    if inner.operation == Map("xor") and isinstance(inner.node.inputs[0].operation, Bitcast):
+        cast, mask = inner.node.inputs
+        (original,) = cast.node.inputs
+        if mask.array is not None and np.all(mask.array.view(np.uint8) == 128):
+            return ops.reshape(
+                ops.bitcast(original, "i1" if raw.dtype == "u1" else "u1"), raw.shape
+            )
+    return flipped(raw)
+
+
+def is_depthwise(operation: Layer, weights: Value) -> bool:
+    return not isinstance(operation, Matmul) and operation.groups > 1 and weights.shape[-2] == 1
+
+
+def _summed_axes(operation: Layer, rank: int) -> tuple[int, ...]:
+    return (-2,) if isinstance(operation, Matmul) else tuple(range(rank - 1))
+
+
+def _with_byte_weights(
+    operation: Layer, x: Value, weights: Array, contract: Callable[[Array], Value]
+) -> Value | None:
+    """x w -> x (w - c) + c sum(x), where c brings each column of int16 weights into int8.
+
+    `contract` multiplies x by the int8 weights that it is given.
+    """
+    if weights.min() >= -128 and weights.max() <= 127:
+        return contract(weights.astype(np.int8))
+    if not isinstance(operation, Matmul) and (
+        isinstance(operation, ConvTranspose) or operation.groups > 1
+    ):
         return None
-    weights, found = inputs[1].array, _uncentred(inputs[0])
-    if weights is None or found is None or weights.min() < -128 or weights.max() > 127:
+    axes = _summed_axes(operation, weights.ndim)
+    low, high = weights.min(axes, keepdims=True), weights.max(axes, keepdims=True)
+    if weights.size < _WORTH_SUMS or np.any(high.astype(np.int32) - low > 255):
         return None
-    x, zero = found
-    if x.dtype != dtype:
-        x = ops.bitcast(x, dtype) ^ np.array(128).astype(dtype).item()
-        zero = zero + (128 if dtype.kind == "u" else -128)
-    summed = (-2,) if isinstance(operation, Matmul) else tuple(range(weights.ndim - 1))
+    shift = np.maximum(high - 127, 0) + np.minimum(low + 128, 0)
+    dtype = x.dtype if is_float(x.dtype) else INT32
+    sums = ops.reduce_sum(ops.cast(x, dtype), -1, keep=True)
     if isinstance(operation, Conv):
-        axes, fill, limits = operation.window.axes, uniform_number(zero), np.iinfo(dtype)
-        if operation.groups > 1 and weights.shape[-2] == 1:
-            return None
-        if any(axis.is_padded for axis in axes):
-            if fill is None or not limits.min <= fill <= limits.max:
-                return None
-            x, window = padded_for_real(x, operation.window, fill)
-            operation = replace(operation, window=window)
-    product = apply(operation, x, ops.constant(weights.astype(np.int8)))
-    return product - zero * ops.constant(weights.sum(summed, np.int32, keepdims=True))
+        sums = ops.sum_pool(sums, operation.window)
+    return contract((weights - shift).astype(np.int8)) + sums * ops.constant(shift, dtype)
+
+
+def contract_weights(operation: Layer, x: Value, raw: Value, zero: Array) -> Value | None:
+    """x (raw - zero), with the constant `raw` kept at its size for the kernel to widen."""
+    assert raw.array is not None
+    if raw.size <= FEW_WEIGHTS or is_depthwise(operation, raw) or 1 in raw.shape[-2:]:
+        return None
+    if raw.dtype.itemsize == 2 and (is_float(raw.dtype) or raw.dtype == INT16) and x.dtype != INT16:
+        return None if zero.any() else apply(operation, x, raw)
+    if raw.dtype.kind not in "iu" or not np.can_cast(raw.dtype, INT16) or np.abs(zero).max() > 255:
+        return None
+    if raw.dtype == np.int8 and not zero.any():
+        return apply(operation, x, raw)
+    weights = raw.array - zero.astype(INT16)
+    return _with_byte_weights(operation, x, weights, lambda w: apply(operation, x, ops.constant(w)))
+
+
+def contract_bytes(
+    operation: Primitive, inputs: list[Value], dtype: DType | None, in_pairs: bool = False
+) -> Value | None:
+    """(cast(x) - zero) w -> x w - zero * sum(w), with x as bytes and w as int8.
+
+    `dtype` is the type of byte that the processor has a dot product for, if any.
+    Where it multiplies int16 `in_pairs`, a depthwise layer takes any bytes and weights.
+    """
+    if not isinstance(operation, Layer) or inputs[0].dtype != INT16:
+        return None
+    centred, weights = inputs
+    if weights.array is None or weights.dtype != INT16:
+        return None
+    found = None if isinstance(operation, ConvTranspose) else _uncentred(centred)
+    depthwise = is_depthwise(operation, weights)
+    if found is None or not _can_take(operation, weights, *found):
+        return contract_weights(operation, centred, weights, np.zeros((), INT16))
+    x, zero = found
+    if dtype is not None and x.dtype != dtype:
+        x, zero = _flipped(x), zero + (128 if dtype.kind == "u" else -128)
+
+    def contract(array: Array) -> Value:
+        if isinstance(operation, Matmul):
+            product = apply(operation, x, ops.constant(array))
+        else:
+            fill = ops.cast(zero, x.dtype)
+            product = apply(
+                FilledConv(operation.window, operation.groups), x, ops.constant(array), fill
+            )
+        sums = array.sum(_summed_axes(operation, array.ndim), np.int32, keepdims=True)
+        return product + zero * ops.constant(-sums)
+
+    fits = weights.array.min() >= -128 and weights.array.max() <= 127
+    if depthwise and not (dtype and fits):
+        return contract(weights.array) if in_pairs else None
+    if not (dtype or fits or weights.size > FEW_WEIGHTS):
+        return None
+    return _with_byte_weights(operation, centred, weights.array, contract)
+
+
+def _can_take(operation: Layer, weights: Value, x: Value, zero: Value) -> bool:
+    """Whether a kernel for bytes has this geometry, and padding can hold the zero point."""
+    depthwise = is_depthwise(operation, weights)
+    if isinstance(operation, Matmul) or (zero.size > 1 and not depthwise):
+        return zero.size == 1
+    axes = operation.window.axes
+    if depthwise and (weights.shape[-1] != x.shape[-1] or len(axes) > 2):
+        return False
+    if depthwise and (operation.window.tap_count > 81 or max(a.span + a.stride for a in axes) > 64):
+        return False
+    if zero.array is None:
+        source = _unshaped(zero)
+        return _is_widened_byte(source) and source.node.inputs[0].dtype == x.dtype
+    return bool(np.all(zero.array.astype(x.dtype) == zero.array))
+
+
+def merge_offsets(operation: Primitive, inputs: list[Value]) -> Value | None:
+    """(x + a) + b -> x + (a + b) of int32, as for a layer's zero points and its bias."""
+    if operation != Map("add") or inputs[0].dtype != INT32 or inputs[1].array is None:
+        return None
+    outer, second = inputs
+    inner = outer.node.inputs[0] if isinstance(outer.operation, Reshape) else outer
+    if inner.operation != Map("add") or inner.shape[-1:] != outer.shape[-1:] or not outer.rank:
+        return None
+    x, first = inner.node.inputs
+    if first.array is None or first.size != first.shape[-1] or x.shape != inner.shape:
+        return None
+    return ops.reshape(x, outer.shape) + (ops.reshape(first, (-1,)) + second)

@@ -8,6 +8,7 @@ import pytest
 from shohin import ops
 from shohin.backend.codegen.target import TARGETS, Target, host_target
 from shohin.backend.kernels.kernel import Machine
+from shohin.backend.plan.steps import Run
 from shohin.compiler.pipeline import plan_graph
 from shohin.ir.gradient import pull_back
 from tests.engine import build, check_compiled, graph_of
@@ -132,8 +133,8 @@ def test_quantised_layers_on_raw_bytes(seed, monkeypatch):
         return [convolved, ops.matmul(wide - ops.cast(varying, np.int16), ops.constant(matrix))]
 
     planned = plan_graph(graph_of(layers, x, zero), Machine(options["target"], 1))
-    kernels = [step.kernel for step in planned.schedule.steps if step.kernel.operations]
-    assert [kernel.dtype for kernel in kernels] == [taken, taken]
+    kernels = [step.kernel for step in planned.schedule.steps if isinstance(step, Run)]
+    assert [kernel.dtype for kernel in kernels if kernel.operations] == [taken, taken]
     check_compiled(layers, x, zero, **options)
 
 

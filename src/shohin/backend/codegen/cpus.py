@@ -63,7 +63,7 @@ def support_test(target: Target) -> tuple[str, str]:
     if target.features in (_NEON.features, _SSE2.features):
         return "", "1"
     if target.is_x86:
-        tests = (f'__builtin_cpu_supports("{name}")' for name in sorted(target.features))
+        tests = [f'__builtin_cpu_supports("{name}")' for name in sorted(target.features)]
         return "", "\n        && ".join(tests)
     tests = []
     for name, entry in (("AT_HWCAP", HWCAP), ("AT_HWCAP2", HWCAP2)):

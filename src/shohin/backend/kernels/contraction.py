@@ -4,7 +4,7 @@ result[row, column] = epilogue(sum over tap, depth of a[row, tap, depth] * b[tap
 
 `a` is read where it lies, with any strides. `b` is packed as [batch][panel][tap][depth][width],
 its last panel padded with zeros. A convolution's rows are output pixels: each tile first lists its
-rows' addresses for every tap in scratch, with a row of zeros standing for padding. A transposed
+rows' addresses for every tap in scratch, with one pixel standing for padding. A transposed
 convolution takes its pixels by stride phase, so a tile lists only the taps that reach it, and no
 zeros are inserted. Rows past the end repeat the last one and are not stored.
 
@@ -52,11 +52,12 @@ class _Rows:
 
 @dataclass(frozen=True)
 class _Contraction(Kernel):
-    """Pointers: a, packed b, a row of zeros for a convolution, then the epilogue's."""
+    """Pointers: a, packed b, a pixel of padding for a convolution, then the epilogue's."""
 
     takes_extents = True
 
     dtype: DType
+    packed_type: DType  # It may be narrower than a's.
     columns: int  # Of one batch entry or group.
     depth: int
     width: int
@@ -104,7 +105,7 @@ class _Contraction(Kernel):
     @cached_property
     def _group(self) -> int:
         """How many panels a tile of rows meets before the next tile starts."""
-        panel_bytes = nominal(self._panel_size) * self.dtype.itemsize
+        panel_bytes = nominal(self._panel_size) * self.packed_type.itemsize
         fitting = self.machine.target.level2_bytes // 3 // panel_bytes
         needed = divide_up(self._wanted_tasks, self._sizes[0] * self._tiles)
         return even_size(self._panels, least(fitting, self._panels // needed))
@@ -155,18 +156,21 @@ class _Contraction(Kernel):
         columns: int,
         number: Index,
     ) -> None:
-        tile = Tile(code, self.dtype, self._height, self.width, columns)
+        tile = Tile(code, self.dtype, self._height, self.width, columns, self.packed_type)
         start = packed + panel * self._panel_size
         for addresses, stride, tap in self._each_tap(code, pointers, rows):
             weights = start + tap * (self.depth * self.width)
             ahead = self._ahead(start, tap, number)
             tile.accumulate(addresses, stride, weights, self.depth, ahead)
         column = rows.first_column + panel * self.width
-        if self.epilogue.cost <= _UNROLLED_COST and not is_free(self.columns):
+        together = 1 if is_free(self.columns) else self.epilogue.together
+        if self.epilogue.cost <= _UNROLLED_COST * (1 + (together > 1)) and not is_free(
+            self.columns
+        ):
             for row in range(self._height):
                 with code.when(rows.stored[row]):
                     places = epilogue.at(rows.numbers[row], column)
-                    for offset, value in tile.results(row):
+                    for offset, value in tile.results(row, together):
                         epilogue.finish(places, value, offset)
             return
         spilled = code.local(product_type(self.dtype, self.dtype), self._height * self.width)
@@ -178,7 +182,9 @@ class _Contraction(Kernel):
             target = (numbers + turn).load()
             with code.when(target >= 0):
                 places = epilogue.at(target, column)
-                for position, lanes in self._stored_strips(code, panel, columns, tile.lanes):
+                for position, lanes in self._stored_strips(
+                    code, panel, columns, tile.lanes * together
+                ):
                     epilogue.finish(
                         places, (spilled + turn * self.width + position).load(lanes), position
                     )
@@ -204,7 +210,7 @@ class _Contraction(Kernel):
             return None  # It was packed a moment ago.
         if is_free(tiles):
             tiles, tile = _PREFETCHING_TILES, smaller(tile, _PREFETCHING_TILES - 1)
-        group = self.machine.target.products_per_lane(self.dtype)
+        group = self.machine.target.depth_step(self.dtype)
         pace = divide_up(self.width * panel.dtype.itemsize * group, tiles)
         steps = self.depth // group
         following = (panel + self._group * self._panel_size).retyped(np.uint8)
@@ -240,7 +246,6 @@ class MatmulKernel(_Contraction):
     row_runs: Runs
     depth_stride: int
     packed_runs: Runs  # Which of b's batch entries each one uses.
-    packed_type: DType  # It may be narrower than a's.
 
     @property
     def dtypes(self) -> list[DType]:
@@ -282,7 +287,7 @@ class ConvKernel(_Contraction):
 
     @property
     def dtypes(self) -> list[DType]:
-        return [self.dtype, self.dtype, self.dtype, *self.epilogue.dtypes]
+        return [self.dtype, self.packed_type, self.dtype, *self.epilogue.dtypes]
 
     @property
     def _steps(self) -> list[int]:
@@ -363,7 +368,7 @@ class ConvKernel(_Contraction):
                     address = origins[row] + offset
                     for axis in checked:
                         inside = code.index(corner[axis] + shifts[axis]).within(extents[axis])
-                        address = address.if_else(inside, pointers[2])
+                        address = address.if_else(inside, pointers[2] + group * self.depth)
                     (entry + row).store_pointer(address)
                 (entry + self._height).store(tap)
                 count.value += 1
@@ -392,5 +397,7 @@ class ConvKernel(_Contraction):
     ) -> Iterator[tuple[list[Pointer], int, Index]]:
         for number in code.loop(0, rows.tap_count):
             entry = pointers[-1].retyped(INDEX) + number * (self._height + 1)
-            addresses = [(entry + row).load_pointer(self.dtype) for row in range(self._height)]
+            addresses = [
+                (entry + row).load_pointer(pointers[0].dtype) for row in range(self._height)
+            ]
             yield addresses, 1, (entry + self._height).load() if self._phases > 1 else number

@@ -18,6 +18,7 @@ from shohin.backend.kernels.filter_gradient import Blocking, FilterGradientKerne
 from shohin.backend.kernels.kernel import Machine
 from shohin.backend.kernels.sliding import SlidingKernel
 from shohin.backend.kernels.winograd import WinogradKernel
+from shohin.backend.kernels.winograd_gradient import PointBlocking, WinogradGradientKernel
 from shohin.backend.plan.fusion import Anchor
 from shohin.backend.plan.views import Buffer, View, whole_view
 from shohin.ir.core import Primitive, TensorType, Value
@@ -73,7 +74,7 @@ class PackedMatmul(Launch):
         a, packed = inputs
         *batch, rows, columns = self.result.shape
         sizes, depth = (math.prod(batch), rows, a.shape[-1]), a.shape[-1]
-        paired = operands.machine.target.products_per_lane(a.dtype) > 1
+        paired = operands.machine.target.depth_step(a.dtype) > 1
 
         def axes_of(view: View) -> list[layout.Runs] | None:
             spread = view.broadcast(a.shape, (*batch, rows, depth))
@@ -90,14 +91,13 @@ class PackedMatmul(Launch):
         batch_runs, row_runs, depth_runs = axes
         build = partial(
             MatmulKernel,
-            *(operands.machine, a.dtype, columns, depth, self.width),
+            *(operands.machine, a.dtype, packed.dtype, columns, depth, self.width),
             batch=sizes[0],
             rows=rows,
             batch_runs=batch_runs,
             row_runs=row_runs,
             depth_stride=depth_runs[0][1] if depth_runs else 0,
             packed_runs=chosen.runs,
-            packed_type=packed.dtype,
         )
         return Anchor([view, operands.dense(packed, "scratch")], *self._matrix, build)
 
@@ -111,19 +111,20 @@ class PackedConv(Launch):
     transposed: bool
 
     def anchor(self, operands: Operands, *inputs: Value) -> Anchor:
-        x, packed = inputs
+        x, packed, *fill = inputs
         view, strides = _pixels(operands, x, self.depth * self.groups > x.shape[-1])
         columns = self.result.shape[-1] // self.groups
         build = partial(
             ConvKernel,
-            *(operands.machine, x.dtype, columns, self.depth, self.width),
+            *(operands.machine, x.dtype, packed.dtype, columns, self.depth, self.width),
             images=x.shape[0],
             groups=self.groups,
             window=self.window,
             transposed=self.transposed,
             strides=strides,
         )
-        views = [view, operands.dense(packed, "scratch"), _zeros(self.depth, x.dtype)]
+        padding = operands.dense(fill[0]) if fill else _zeros(self.depth * self.groups, x.dtype)
+        views = [view, operands.dense(packed, "scratch"), padding]
         return Anchor(views, *self._matrix, build)
 
 
@@ -134,14 +135,31 @@ class Winograd(Launch):
     width: int
 
     def anchor(self, operands: Operands, *inputs: Value) -> Anchor:
-        x, packed = inputs
+        x, packed, *fill = inputs
         view, strides = _pixels(operands, x, merged=False)
-        sizes = x.shape[-1], self.result.shape[-1], self.width
         build = partial(
-            WinogradKernel, operands.machine, self.order, x.shape[0], self.window, strides, *sizes
+            WinogradKernel,
+            *(operands.machine, x.dtype, packed.dtype, self.order, x.shape[0], self.window),
+            *(strides, x.shape[-1], self.result.shape[-1], self.width),
         )
-        views = [view, operands.dense(packed, "scratch"), _zeros(x.shape[-1], x.dtype)]
-        return Anchor(views, *self._matrix, build)
+        padding = operands.dense(fill[0]) if fill else _zeros(x.shape[-1], x.dtype)
+        return Anchor([view, operands.dense(packed, "scratch"), padding], *self._matrix, build)
+
+
+@dataclass(frozen=True)
+class WinogradGradient(Launch):
+    """Its result is [splits, taps, channels, columns]."""
+
+    window: Window
+    blocking: PointBlocking
+
+    def anchor(self, operands: Operands, *inputs: Value) -> Anchor:
+        x, y = inputs
+        view, strides = _pixels(operands, x, merged=False)
+        sizes = x.shape[0], self.window, strides, x.shape[-1], y.shape[-1]
+        build = partial(WinogradGradientKernel, operands.machine, *sizes, self.blocking)
+        zeros = _zeros(max(x.shape[-1], y.shape[-1]), x.dtype)
+        return Anchor([view, operands.dense(y), zeros], *self._matrix, build)
 
 
 @dataclass(frozen=True)

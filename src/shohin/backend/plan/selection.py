@@ -10,18 +10,18 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from shohin import ops
 from shohin.backend.kernels.filter_gradient import Blocking
 from shohin.backend.kernels.kernel import Machine, divide_up, round_up
+from shohin.backend.kernels.points import filter_matrix
 from shohin.backend.kernels.reduce import result_columns
 from shohin.backend.kernels.sliding import depthwise_splits
-from shohin.backend.kernels.tile import panel_width
-from shohin.backend.kernels.winograd import filter_matrix
+from shohin.backend.kernels.tile import panel_width, shares_words
+from shohin.backend.kernels.winograd_gradient import PointBlocking
 from shohin.backend.plan import launches
 from shohin.backend.plan.attention import select_attention
 from shohin.backend.plan.blocks import BlockSelection
+from shohin.backend.plan.winograd import Method, convolution_method, gradient_order
 from shohin.ir.contraction import (
     Conv,
     ConvFilterGradient,
@@ -30,15 +30,17 @@ from shohin.ir.contraction import (
     padded_for_real,
 )
 from shohin.ir.core import Node, Primitive, TensorType, Value, apply
-from shohin.ir.dtypes import FLOAT32, INT16, INT32, is_float
+from shohin.ir.dtypes import FLOAT32, INT16, is_float
 from shohin.ir.extents import is_free, nominal
 from shohin.ir.movement import Transpose
 from shohin.ir.pooling import Pool, PoolGradient
+from shohin.ir.quantized import FEW_WEIGHTS, padding_pixel
 from shohin.ir.reduction import Reduce
 from shohin.ir.window import Slide, Window
+from shohin.specs import DType, dtype_named
+from shohin.transforms.simplify import uniform_number
 
 _FEW_CHANNELS = 8  # Below this, a tap is too little work to be worth its own addresses.
-_SMALL_CONVOLUTION = 2**20  # Products. Fewer are so quick that they may as well be exact.
 _FREE_COLUMNS = 32  # To pack a free number for: a wider panel would often be mostly padding.
 _LONG_REDUCTION = 32768  # Elements: fewer are not worth a second step.
 
@@ -57,7 +59,7 @@ def _tiles_its_input(axis: Slide) -> bool:
     return axis == Slide(axis.outputs * axis.size, axis.outputs, axis.size, axis.size)
 
 
-def _merge_taps(x: Value, window: Window, groups: int) -> tuple[Value, Window, int]:
+def _merge_taps(x: Value, window: Window, groups: int, *fill: Value) -> tuple[Value, Window, int]:
     """With few channels, pad for real, so that a row of taps is one run of memory.
 
     Gives the input, the window, and how many taps each of its taps now stands for.
@@ -65,7 +67,10 @@ def _merge_taps(x: Value, window: Window, groups: int) -> tuple[Value, Window, i
     last = window.axes[-1]
     if groups > 1 or x.shape[-1] >= _FEW_CHANNELS or last.dilation > 1 or last.size == 1:
         return x, window, 1
-    x, window = padded_for_real(x, window)
+    number = uniform_number(fill[0]) if fill else 0
+    if number is None:
+        return x, window, 1
+    x, window = padded_for_real(x, window, number)
     return x, Window((*window.axes[:-1], replace(window.axes[-1], size=1))), last.size
 
 
@@ -73,6 +78,7 @@ def _merge_taps(x: Value, window: Window, groups: int) -> tuple[Value, Window, i
 class Selection:
     machine: Machine
     winograd: bool = True  # Faster, but its transformed filters take up to four times the room.
+    bfloat16: bool = False  # Whether products of float32 may round their operands to it.
 
     @cached_property
     def _blocks(self) -> BlockSelection:
@@ -102,26 +108,44 @@ class Selection:
             case Reduce():
                 return self._split_reduction(operation, inputs[0])
         return self._blocks.rule(operation, inputs) or select_attention(
-            self.machine, operation, inputs
+            self.machine, operation, inputs, self.bfloat16
         )
 
-    def _pack(self, b: Value, leading: int, width: int) -> Value:
-        """[leading..., taps..., depth, columns] -> [leading..., panels, taps..., depth, width]."""
-        group = self.machine.target.products_per_lane(b.dtype)
+    def _multiplied(self, a: Value, b: Value) -> DType:
+        """The type of the register tile's rows."""
+        target = self.machine.target
+        if self.bfloat16 and target.has_bfloat16 and a.dtype == FLOAT32 and is_float(b.dtype):
+            return dtype_named("bfloat16")
+        return INT16 if a.dtype.itemsize == 1 and target.byte_products is None else a.dtype
+
+    def _operands(self, a: Value, b: Value) -> tuple[Value, Value]:
+        """Many weights that are narrower than the rows stay so, for the tile to widen."""
+        dtype = self._multiplied(a, b)
+        stays = b.dtype.itemsize < dtype.itemsize and b.size > FEW_WEIGHTS
+        return ops.cast(a, dtype), b if stays or dtype.itemsize == 1 else ops.cast(b, dtype)
+
+    def _pack(self, b: Value, leading: int, width: int, dtype: DType = FLOAT32) -> Value:
+        """[leading..., taps..., depth, columns] -> [leading..., panels, taps..., depth, width].
+
+        `dtype` is that of the rows which it will multiply.
+        """
+        group = self.machine.target.depth_step(dtype)
         b = _pad_axis(_pad_axis(b, -1, width), -2, group)
         b = ops.reshape(
             b, (*b.shape[:-2], b.shape[-2] // group, group, b.shape[-1] // width, width)
         )
         last = b.rank - 1
-        return ops.transpose(
-            b, [*range(leading), last - 1, *range(leading, last - 2), last, last - 2]
-        )
+        order = [*range(leading), last - 1, *range(leading, last - 2), last, last - 2]
+        packed = ops.transpose(b, order)
+        if shares_words(self.machine.target, dtype, b.dtype, width):
+            return ops.move_axis(ops.reshape(packed, (*packed.shape[:-2], 2, -1)), -1, -2)
+        return packed
 
     def _matmul(self, a: Value, b: Value) -> Value:
         result = Node(Matmul(), (a, b)).output.type
         if a.array is not None and b.array is not None:
             return apply(Matmul(), a, b)
-        if a.shape[-1] == 1 and is_float(a.dtype):
+        if a.shape[-1] == 1 and a.dtype == b.dtype and is_float(a.dtype):
             return a * b
         if a.shape[-2] == 1 and b.array is None and is_float(a.dtype):
             # Each element of b is used once, so it is read where it lies, along its own rows.
@@ -153,23 +177,21 @@ class Selection:
 
     def _packed_matmul(self, a: Value, b: Value) -> Value:
         result, target = Node(Matmul(), (a, b)).output.type, self.machine.target
+        a, b = self._operands(a, b)
         columns = _FREE_COLUMNS if is_free(b.shape[-1]) else b.shape[-1]
         width = panel_width(target, a.dtype, columns, 1 if a.shape[-2] == 1 else None)
-        a = _pad_axis(a, -1, target.products_per_lane(a.dtype))
-        packed = self._pack(b, b.rank - 2, width)
-        halves = a.shape[-2] == 1 and b.dtype == INT16 and width % (2 * target.lanes(INT32)) == 0
-        if halves and b.array is not None and b.array.min() >= -128 and b.array.max() < 128:
-            # One row is limited by reading the weights, so keep them as bytes; see Tile._line.
-            lines = ops.reshape(ops.cast(packed, np.int8), (*packed.shape[:-2], 2, -1))
-            packed = ops.move_axis(lines, -1, -2)
+        a = _pad_axis(a, -1, target.depth_step(a.dtype))
+        packed = self._pack(b, b.rank - 2, width, a.dtype)
         return apply(launches.PackedMatmul(result, width, b.shape[:-2]), a, packed)
 
-    def _conv(self, operation: Conv | ConvTranspose, x: Value, filters: Value) -> Value:
-        result = Node(operation, (x, filters)).output.type
+    def _conv(
+        self, operation: Conv | ConvTranspose, x: Value, filters: Value, *fill: Value
+    ) -> Value:
+        result = Node(operation, (x, filters, *fill)).output.type
         window, groups = operation.window, operation.groups
         transposed = isinstance(operation, ConvTranspose)
         if x.array is not None and filters.array is not None:
-            return apply(operation, x, filters)
+            return apply(operation, x, filters, *fill)
         if (
             groups > 1
             and filters.shape[-2] == 1
@@ -195,9 +217,12 @@ class Selection:
                 for a in window.axes
             ]
             window, transposed = Window(tuple(mirrored)), False
-        if groups == 1 and (order := self._winograd_order(x, filters, window)):
-            return self._winograd(result, x, filters, window, order)
-        return self._direct(result, x, filters, window, transposed)
+        if groups == 1 and self.winograd:
+            direct = self._multiplied(x, filters)
+            method = convolution_method(self.machine.target, x, filters, window, direct)
+            if method.order:
+                return self._winograd(result, x, filters, window, method, *fill)
+        return self._direct(result, x, filters, window, transposed, *fill)
 
     def _upsample(self, result: TensorType, x: Value, filters: Value, window: Window) -> Value:
         """Where windows do not overlap, each pixel makes its own patch, in one matrix product."""
@@ -216,56 +241,45 @@ class Selection:
         )
 
     def _direct(
-        self, result: TensorType, x: Value, filters: Value, window: Window, transposed: bool
+        self,
+        result: TensorType,
+        x: Value,
+        filters: Value,
+        window: Window,
+        transposed: bool,
+        *fill: Value,
     ) -> Value:
         groups, target = filters.shape[0], self.machine.target
-        pair = target.products_per_lane(x.dtype)
+        x, filters = self._operands(x, filters)
+        pair = target.depth_step(x.dtype)
         if filters.shape[-2] % pair:
             by_group = _pad_axis(ops.reshape(x, (*x.shape[:-1], groups, -1)), -1, pair)
             x, filters = ops.reshape(by_group, (*x.shape[:-1], -1)), _pad_axis(filters, -2, pair)
         depth = filters.shape[-2]
         if not transposed:
-            x, window, merged = _merge_taps(x, window, groups)
+            x, window, merged = _merge_taps(x, window, groups, *fill)
             depth *= merged
         width = panel_width(target, x.dtype, filters.shape[-1])
         launch = launches.PackedConv(result, window, groups, depth, width, transposed)
-        return apply(launch, x, self._pack(filters, 1, width))
-
-    def _winograd_order(self, x: Value, filters: Value, window: Window) -> int:
-        """The cell size with the lowest estimated time, or 0 for the direct convolution."""
-        plain = all((a.size, a.stride, a.dilation) == (3, 1, 1) for a in window.axes)
-        depth, columns = filters.shape[-2:]
-        if not (self.winograd and plain and len(window.axes) == 2 and x.dtype == FLOAT32):
-            return 0
-        images, outputs = nominal(x.shape[0]), list(map(nominal, window.outputs))
-        products = images * math.prod(outputs) * filters.size
-        if min(depth, columns) < _FEW_CHANNELS or products < _SMALL_CONVOLUTION:
-            return 0
-        lanes = self.machine.target.lanes(FLOAT32)
-        vectors = depth * divide_up(columns, lanes)  # Of one tap of the filters.
-
-        def cycles(order: int) -> float:
-            cells = images * math.prod(divide_up(n, order or 1) for n in outputs)
-            points = (order + 2) ** 2 if order else 9
-            # Filters come from memory at about 6 bytes a cycle, partly behind the arithmetic.
-            arithmetic, fetching = cells * points * vectors / 2, points * vectors * lanes * 4 / 6
-            total = max(arithmetic, fetching) + 0.3 * min(arithmetic, fetching)
-            if order:
-                total += (
-                    cells * points * (divide_up(depth, lanes) + divide_up(columns, lanes)) * 3.5
-                )
-                total += 0 if filters.array is not None else points * vectors * 5 + fetching
-            return total
-
-        return min((0, 2, 4), key=cycles)
+        fills = (padding_pixel(ops.cast(each, x.dtype), groups * depth) for each in fill)
+        return apply(launch, x, self._pack(filters, 1, width, x.dtype), *fills)
 
     def _winograd(
-        self, result: TensorType, x: Value, filters: Value, window: Window, order: int
+        self,
+        result: TensorType,
+        x: Value,
+        filters: Value,
+        window: Window,
+        method: Method,
+        *fill: Value,
     ) -> Value:
-        width = panel_width(self.machine.target, FLOAT32, filters.shape[-1])
-        taps = ops.reshape(self._pack(filters, 1, width), (-1, 9, filters.shape[-2] * width))
-        points = self._matmul(ops.constant(filter_matrix(order)[None]), taps)
-        return apply(launches.Winograd(result, window, order, width), x, points)
+        width = panel_width(self.machine.target, method.dtype, filters.shape[-1])
+        matrix = ops.constant(filter_matrix(method.order, whole=method.dtype == INT16)[None])
+        taps = self._pack(ops.cast(filters, matrix.dtype), 1, width, method.dtype)
+        taps = ops.reshape(taps, (-1, 9, filters.shape[-2] * width))
+        points = ops.cast(replace(self, bfloat16=False)._matmul(matrix, taps), method.dtype)
+        fills = (padding_pixel(each, x.shape[-1]) for each in fill)
+        return apply(launches.Winograd(result, window, method.order, width), x, points, *fills)
 
     def _filter_gradient(self, x: Value, y: Value, window: Window, groups: int) -> Value:
         shape = (*window.size, x.shape[-1] // groups, y.shape[-1])
@@ -275,6 +289,11 @@ class Selection:
             x = self._repeat_channels(x, y.shape[-1] // groups)
             splits = depthwise_splits(self.machine, x.shape[0], window, x.shape[-1])
             parts = apply(launches.DepthwiseGradient(window, splits), x, y)
+        elif groups == 1 and self.winograd and (order := gradient_order(x, y, window)):
+            cells = x.shape[0] * math.prod(divide_up(n, order) for n in window.outputs)
+            blocks = PointBlocking.choose(self.machine, order, cells, *shape[-2:])
+            result = TensorType((blocks.splits, 9, *shape[-2:]), x.dtype)
+            parts = apply(launches.WinogradGradient(result, window, blocks), x, y)
         else:
             if _is_pointwise(window):
                 x, y = (ops.reshape(each, (1, -1, each.shape[-1])) for each in (x, y))

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from shohin.errors import ModelError
 from shohin.formats.openvino.document import MAXIMUM_RANK, Layer, Network, integer, items
 from shohin.formats.openvino.elements import ElementType, decode, element_type
 from shohin.formats.source import LazyArrays, lowering
-from shohin.ir.core import TensorType
+from shohin.ir.core import TensorType, Value, constant
+from shohin.ir.quantized import FEW_WEIGHTS, widen_weights
 from shohin.ir.shapes import MAXIMUM_ELEMENTS, require
 from shohin.specs import Array, Shape
 
@@ -88,6 +91,14 @@ class Contents:
             found = decode(self.binary[stored.offset : stored.end], stored.type, stored.shape)
             self._decoded[stored.name] = found
         return found
+
+    def value(self, stored: Stored) -> Value:
+        """For the graph, where many halves stay in the file's own bytes."""
+        is_large = stored.type.is_half and math.prod(stored.shape) > FEW_WEIGHTS
+        if not is_large or stored.name in self.replaced:
+            return constant(self.array(stored))
+        halves = np.frombuffer(self.binary[stored.offset : stored.end], np.uint8)
+        return widen_weights(constant(halves.view(stored.type.dtype).reshape(stored.shape)))
 
     def arrays(self, constants: Sequence[Stored]) -> LazyArrays:
         return LazyArrays(

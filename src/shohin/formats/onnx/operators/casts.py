@@ -12,6 +12,7 @@ from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import bit_width, element_type
 from shohin.ir.core import Value
 from shohin.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, is_float, is_integer, is_narrow
+from shohin.ir.quantized import FEW_WEIGHTS, stored
 from shohin.ir.shapes import require
 from shohin.specs import DType
 
@@ -43,7 +44,8 @@ def convert(x: Value, dtype: DType, saturate: int = 1, round_mode: RoundMode = "
         # The standard leaves a float out of range undefined. This is what ml_dtypes makes of it.
         limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         x = ops.where((x >= int(limits.min)) & (x <= int(limits.max)), ops.widen(x), 0)
-    return ops.cast(x, dtype)
+    is_weights = x.array is not None and x.size > FEW_WEIGHTS
+    return ops.cast(stored(x) if is_weights and dtype == FLOAT32 else x, dtype)
 
 
 @operator("Cast")

@@ -7,12 +7,15 @@ from shohin.formats.onnx.operators.common import real, widened
 from shohin.formats.onnx.registry import operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import is_float
+from shohin.ir.quantized import widen_weights
 from shohin.ir.shapes import require
 from shohin.ops.einsum import einsum
 
 
 @operator("MatMul")
 def matmul(a: Value, b: Value) -> Value:
+    if is_float(a.dtype) and a.dtype == b.dtype:
+        return ops.cast(ops.matmul(ops.widen(a), widen_weights(b)), a.dtype)
     return ops.matmul(a, b)
 
 
@@ -30,7 +33,7 @@ def gemm(
     require(a.rank and b.rank == 2, f"expected rows and a matrix, found {a.type} and {b.type}")
     left = ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a
     right = ops.transpose(b, (1, 0)) if transB else b
-    y = ops.matmul(ops.widen(left), ops.widen(right))
+    y = ops.matmul(ops.widen(left), widen_weights(right))
     if not is_float(y.dtype) and (alpha != 1 or beta != 1):
         y = real(y)
     if alpha != 1:

@@ -18,6 +18,7 @@ from shohin.formats.onnx.registry import operator
 from shohin.formats.onnx.tensors import element_type
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, INT16, INT32, is_float
+from shohin.ir.quantized import stored
 from shohin.ir.shapes import normal_axis, replaced, require
 from shohin.ops.quantization import whole_steps
 from shohin.specs import DType
@@ -90,7 +91,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    steps = _centred(x, zero and _spread(zero, x, axis, block_size), FLOAT32)
+    steps = _centred(stored(x), zero and _spread(zero, x, axis, block_size), FLOAT32)
     y = steps * ops.cast(_spread(scale, x, axis, block_size), FLOAT32)
     return ops.cast(y, element_type(output_dtype) if output_dtype else scale.dtype)
 

@@ -17,6 +17,7 @@ from shohin.formats.openvino.operators.operands import (
 from shohin.formats.openvino.registry import operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, extremes, is_float
+from shohin.ir.quantized import stored
 from shohin.ir.shapes import require
 from shohin.ops import trigonometry
 from shohin.ops.quantization import whole_steps
@@ -209,7 +210,10 @@ def prelu(x: Value, slope: Value) -> Value:
 
 @operator("Convert")
 def convert(x: Value, *, destination_type: ElementType) -> Value:
-    return ops.widen(ops.cast(x, destination_type.whole()))
+    dtype = destination_type.whole()
+    if is_float(dtype) and not is_float(x.dtype):
+        x = stored(x)
+    return ops.widen(ops.cast(x, dtype))
 
 
 @operator("ConvertLike")
@@ -240,5 +244,7 @@ def fake_quantize(
         steps = ops.where(x <= ops.minimum(low, high), 0, steps)
         steps = ops.where(x > ops.maximum(low, high), levels - 1, steps)
     rounded = whole_steps(steps, None, 0, levels - 1)
+    if rounded.array is not None and levels <= 256 and np.isfinite(rounded.array).all():
+        rounded = stored(ops.cast(rounded, np.uint8))
     rounded = ops.cast(rounded, x.dtype)
     return rounded * ((output_high - output_low) / (levels - 1)) + output_low

@@ -1,0 +1,215 @@
+"""Depthwise convolution of bytes, by the instruction that sums adjacent products.
+
+result[pixel, channel] = epilogue(sum over taps of x[pixel at tap, channel] * w[tap, channel])
+
+x is contiguous and has two spatial axes; its padding holds `fill`, a byte for each channel. An item
+of work is one or two rows of the result. For a block of channels and a chunk of columns, the rows
+of x that it needs are interleaved into scratch, four bytes or two int16 to a lane, so that one
+instruction covers as many taps of a column. `Stencil.pack` lays the weights out to match, with
+zeros for the rows that a result does not use.
+
+The epilogue may work in place; x may not be overwritten. Tasks are ranges of items.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from shohin.backend.codegen.function import Function, smaller, unravel
+from shohin.backend.codegen.instructions import add_products
+from shohin.backend.codegen.narrowing import interleaved_words, joined, register_lanes
+from shohin.backend.codegen.vector import Index, Pointer, Vector
+from shohin.backend.kernels.formula import Epilogue, Formula
+from shohin.backend.kernels.kernel import Kernel, divide_up, round_up, share
+from shohin.ir.dtypes import INT32
+from shohin.ir.window import Window
+from shohin.specs import Array, DType
+
+_CHUNK = 28  # Columns of the result: their part of scratch stays in the first-level cache.
+_SPARE_CHANNELS = 64  # The weights are padded to whole registers.
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """Which rows of x share a lane, for `rows` of the result at once."""
+
+    size: tuple[int, int]
+    stride: int  # These two are of the first axis.
+    dilation: int
+    dtype: DType  # Of the weights: int8 or int16.
+    rows: int
+
+    @staticmethod
+    def choose(window: Window, dtype: DType) -> Stencil:
+        down, across = window.axes
+        size = down.size, across.size
+        choices = [Stencil(size, down.stride, down.dilation, dtype, rows) for rows in (1, 2)]
+        # Interleaving a group costs about three of the products.
+        return min(
+            choices,
+            key=lambda s: (len(s.uses) * size[1] + 3 * across.stride * len(s.groups)) / s.rows,
+        )
+
+    def _sources(self, row: int) -> list[int]:
+        return [row * self.stride + tap * self.dilation for tap in range(self.size[0])]
+
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        count = 4 // self.dtype.itemsize
+        sources = sorted({each for row in range(self.rows) for each in self._sources(row)})
+        return [sources[start : start + count] for start in range(0, len(sources), count)]
+
+    @cached_property
+    def uses(self) -> list[tuple[int, int]]:
+        """Each row of the result, with each group that it reads."""
+        return [
+            (row, number)
+            for row in range(self.rows)
+            for number, group in enumerate(self.groups)
+            if set(group) & set(self._sources(row))
+        ]
+
+    def pack(self, weights: Array) -> Array:
+        """[height, width, channels] -> [use, width, padded channels, the group's rows]."""
+        _, width, channels = weights.shape
+        padded = round_up(channels, _SPARE_CHANNELS)
+        packed = np.zeros((len(self.uses), width, padded, 4 // self.dtype.itemsize), self.dtype)
+        for use, (row, number) in enumerate(self.uses):
+            for tap, source in enumerate(self._sources(row)):
+                if source in self.groups[number]:
+                    packed[use, :, :channels, self.groups[number].index(source)] = weights[tap]
+        return packed
+
+
+@dataclass(frozen=True)
+class ByteDepthwiseKernel(Kernel):
+    """Pointers: x, the packed weights, the fill, then the epilogue's."""
+
+    takes_extents = True
+
+    dtype: DType
+    images: int
+    channels: int
+    window: Window
+    stencil: Stencil
+    epilogue: Formula
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [self.dtype, self.stencil.dtype, self.dtype, *self.epilogue.dtypes]
+
+    @property
+    def _pixels(self) -> int:
+        return self.images * self.window.outputs[0] * self.window.outputs[1]
+
+    @property
+    def operations(self) -> int:
+        return 2 * self._pixels * self.window.tap_count * self.channels
+
+    @property
+    def _items(self) -> list[int]:
+        return [self.images, divide_up(self.window.outputs[0], self.stencil.rows)]
+
+    @property
+    def tasks(self) -> int:
+        vectors = self._pixels * self.channels // self.machine.target.lanes(INT32)
+        cycles = vectors * (self.window.tap_count + self.epilogue.cost) // 2
+        return self.machine.task_count(cycles, self._items[0] * self._items[1])
+
+    @property
+    def _strip(self) -> int:
+        """Columns that share their loads. Each takes four registers for each row."""
+        roomy = self.machine.target.registers >= 32 and self.epilogue.cost < 16
+        return (4 if roomy else 2) // self.stencil.rows
+
+    @property
+    def _column_words(self) -> int:
+        return len(self.stencil.groups) * self.machine.target.vector_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        across = self.window.axes[1]
+        return (_CHUNK * across.stride + across.span) * self._column_words * INT32.itemsize
+
+    def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
+        epilogue = Epilogue(code, self.epilogue, pointers[3:-1], self._pixels, self.channels)
+        (height, width), scratch = self.window.outputs, pointers[-1].retyped(INT32)
+        for item in code.loop(*share(task, self.tasks, self._items[0] * self._items[1])):
+            image, band = unravel(item, self._items)
+            top = code.index(band * self.stencil.rows)
+            for left in code.loop(0, width, _CHUNK):
+                count = code.index(smaller(code.index(width) - left, _CHUNK))
+                for channel, lanes in code.strips(self.channels, code.target.vector_bytes):
+                    self._interleave(code, pointers, image, top, left, count, channel, lanes)
+                    for column in code.loop(0, count, self._strip):
+                        line = scratch + column * (self.window.axes[1].stride * self._column_words)
+                        totals = self._multiply(code, line, pointers[1], channel, lanes)
+                        pixel = (top + image * height) * width + left + column
+                        for (row, step), total in totals.items():
+                            below = not row or top + row < height
+                            inside = (count - column > step) & below if step else below
+                            with code.when(inside):
+                                place = pixel + (code.index(width) * row + step)
+                                epilogue.finish(epilogue.at(place, channel), total)
+
+    def _interleave(
+        self,
+        code: Function,
+        pointers: list[Pointer],
+        image: Index,
+        top: Vector,
+        left: Index,
+        count: Vector,
+        channel: Index,
+        lanes: int,
+    ) -> None:
+        (down, across), fill = self.window.axes, pointers[2] + channel
+        first = code.index(left * across.stride) - across.before
+        length = (count - 1) * across.stride + across.span
+        start = (-first).at_least(0).at_most(length)
+        stop = (code.index(across.inputs) - first).at_least(start).at_most(length)
+        for number, group in enumerate(self.stencil.groups):
+            lines = pointers[-1].retyped(INT32) + number * code.target.vector_bytes
+            rows = []
+            for source in group:
+                row = top * down.stride + source - down.before
+                inside = row.within(down.inputs)
+                pixel = (row + image * down.inputs) * across.inputs + first
+                address = (pointers[0] + (pixel * self.channels + channel)).if_else(inside, fill)
+                rows.append((address, inside.select(self.channels, 0)))
+            padding = interleaved_words([fill.load(lanes)], self.stencil.dtype)
+            for bounds in ((0, start), (stop, length)):
+                for column in code.loop(*bounds):
+                    (lines + column * self._column_words).store(padding)
+            for column in code.loop(start, stop):
+                values = [(address + step * column).load(lanes) for address, step in rows]
+                words = interleaved_words(values, self.stencil.dtype)
+                (lines + column * self._column_words).store(words)
+
+    def _multiply(
+        self, code: Function, line: Pointer, weights: Pointer, channel: Index, channels: int
+    ) -> dict[tuple[int, int], Vector]:
+        """The sums for each row, and each column of the strip."""
+        stencil, across = self.stencil, self.window.axes[1]
+        lanes = register_lanes(code.literal(0, INT32, channels))
+        kind = self.dtype if stencil.dtype.itemsize == 1 else stencil.dtype
+        stride = round_up(self.channels, _SPARE_CHANNELS)
+        places = [(row, step) for row in range(stencil.rows) for step in range(self._strip)]
+        parts: dict[tuple[int, int], list[Vector]] = {place: [] for place in places}
+        for offset in range(0, channels, lanes):
+            totals = dict.fromkeys(places, code.literal(0, INT32, lanes))
+            for tap in range(across.size):
+                for use, (row, number) in enumerate(stencil.uses):
+                    entry = channel + ((use * across.size + tap) * stride + offset)
+                    factors = (weights.retyped(INT32) + entry).load(lanes).bitcast(stencil.dtype)
+                    for step in range(self._strip):
+                        column = step * across.stride + tap * across.dilation
+                        at = column * self._column_words + number * code.target.vector_bytes
+                        values = (line + (at + offset)).load(lanes).bitcast(kind)
+                        totals[row, step] = add_products(totals[row, step], values, factors)
+            for place in places:
+                parts[place].append(totals[place])
+        return {place: joined(vectors, channels) for place, vectors in parts.items()}

@@ -1,0 +1,246 @@
+"""The gradient of 3 x 3 filters of stride 1, by the adjoint of Winograd's convolution.
+
+result[split, tap, channel, column] = epilogue(taps of: sum over the split's cells of
+x's points[cell, channel] * y's points[cell, column])
+
+x has any strides but contiguous channels, and y is contiguous. A task takes one block of channels
+and columns, and one split. It transforms a band of cells at a time into scratch, where it also
+keeps the block's totals for every point. The epilogue may work in place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from shohin.backend.codegen.function import Function, smaller, unravel
+from shohin.backend.codegen.vector import Index, Pointer, Vector
+from shohin.backend.kernels import points
+from shohin.backend.kernels.formula import Epilogue, Formula
+from shohin.backend.kernels.kernel import Kernel, Machine, divide_up, even_size, round_up, share
+from shohin.backend.kernels.points import Patches, Transform
+from shohin.backend.kernels.tile import Ahead, Tile, odd_lines, panel_width, tile_rows
+from shohin.ir.dtypes import FLOAT32
+from shohin.ir.window import Window
+from shohin.specs import DType
+
+_BLOCK = 64  # Channels, and columns: with fewer, the transforms take a large part of the time.
+_BAND = 64  # Cells. Each band reads and writes all the totals.
+
+
+@dataclass(frozen=True)
+class PointBlocking:
+    order: int
+    channels: int
+    columns: int
+    width: int
+    band: int
+    splits: int
+
+    @staticmethod
+    def choose(
+        machine: Machine, order: int, cells: int, channels: int, columns: int
+    ) -> PointBlocking:
+        lanes = machine.target.lanes(FLOAT32)
+        block = min(channels, even_size(channels, _BLOCK, lanes))
+        width = panel_width(machine.target, FLOAT32, min(columns, _BLOCK), max(block, 2))
+        block_columns = even_size(columns, _BLOCK, width)
+        blocks = divide_up(channels, block) * divide_up(columns, block_columns)
+        wanted = (
+            machine.threads // math.gcd(machine.threads, blocks)
+            if blocks < 4 * machine.threads
+            else 1
+        )
+        splits = max(min(wanted, cells // _BAND), 1)
+        band = even_size(divide_up(cells, splits), _BAND)
+        return PointBlocking(
+            order, block, block_columns, width, band, min(splits, divide_up(cells, band))
+        )
+
+
+@dataclass(frozen=True)
+class WinogradGradientKernel(Kernel):
+    """Pointers: x, y, a row of zeros, then the epilogue's."""
+
+    images: int
+    window: Window
+    strides: tuple[int, ...]
+    channels: int
+    columns: int
+    blocking: PointBlocking
+    epilogue: Formula
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [FLOAT32, FLOAT32, FLOAT32, *self.epilogue.dtypes]
+
+    @property
+    def operations(self) -> int:
+        """Those of the direct method, so that profiles compare like with like."""
+        return 18 * self.images * math.prod(self.window.outputs) * self.channels * self.columns
+
+    @property
+    def _side(self) -> int:
+        return self.blocking.order + 2
+
+    @property
+    def _items(self) -> list[int]:
+        block = self.blocking
+        return [
+            block.splits,
+            divide_up(self.channels, block.channels),
+            divide_up(self.columns, block.columns),
+        ]
+
+    @property
+    def tasks(self) -> int:
+        return self.machine.task_count(self.operations / 128, math.prod(self._items))
+
+    @cached_property
+    def _height(self) -> int:
+        return tile_rows(self.machine.target, FLOAT32, self.blocking.channels, self.blocking.width)
+
+    @property
+    def _rows(self) -> int:
+        return round_up(self.blocking.channels, self._height)
+
+    @property
+    def _cell_stride(self) -> int:
+        return round_up(self._rows, self.machine.target.lanes(FLOAT32))
+
+    @property
+    def _point_strides(self) -> list[int]:
+        """Of x's points, y's, and the totals."""
+        block = self.blocking
+        sizes = (
+            block.band * self._cell_stride,
+            block.band * block.columns,
+            self._rows * block.columns,
+        )
+        return list(map(odd_lines, sizes))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._side**2 * sum(self._point_strides) * 4
+
+    def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
+        block, (height, width), count = self.blocking, self.window.outputs, self._side**2
+        of_x = pointers[-1].retyped(FLOAT32)
+        of_y = of_x + count * self._point_strides[0]
+        totals = of_y + count * self._point_strides[1]
+        before, sizes = (
+            tuple(axis.before for axis in self.window.axes),
+            (self.images, (height, width)),
+        )
+        patches = Patches(block.order, self._side, *sizes, self.window.inputs, before, self.strides)
+        dense = height * width * self.columns, width * self.columns, self.columns
+        cells = Patches(block.order, block.order, *sizes, (height, width), (0, 0), dense)
+        epilogue = Epilogue(
+            code, self.epilogue, pointers[3:-1], block.splits * 9 * self.channels, self.columns
+        )
+        # Padding rows and columns are multiplied too, and stale subnormals there would be slow.
+        for offset, lanes in code.strips(
+            count * sum(self._point_strides[:2]), code.target.lanes(FLOAT32)
+        ):
+            (of_x + offset).store(code.literal(0, FLOAT32, lanes))
+        bands = divide_up(math.prod(cells.grid), block.band)
+        for item in code.loop(*share(task, self.tasks, math.prod(self._items))):
+            split, channels, columns = place = unravel(item, self._items)
+            first, stop = share(code.index(split), block.splits, bands)
+            for band in code.loop(first, stop):
+                for slot in code.loop(0, block.band):
+                    cell = band * block.band + slot
+                    table = patches.addresses(code, pointers[0], pointers[2], cell)
+                    for start, size in code.chunk(channels, self.channels, block.channels):
+                        line = of_x + slot * self._cell_stride
+                        self._transform(code, table, self._side, start, size, 0, line.__add__)
+                    table = cells.addresses(code, pointers[1], pointers[2], cell)
+                    for start, size in code.chunk(columns, self.columns, block.columns):
+                        line = of_y + slot * block.width
+
+                        def in_panel(at: Index, line: Pointer = line) -> Pointer:
+                            return line + (
+                                at // block.width * (block.width * (block.band - 1)) + at
+                            )
+
+                        self._transform(code, table, block.order, start, size, 1, in_panel)
+                used = smaller(self.columns - columns * block.columns, block.columns)
+                self._multiply(
+                    code, of_x, of_y, totals, used, bands > block.splits and band > first
+                )
+            self._finish(code, epilogue, totals, place)
+
+    def _transform(
+        self,
+        code: Function,
+        table: Pointer,
+        side: int,
+        start: Index,
+        size: int,
+        operand: int,
+        place: Callable[[Index], Pointer],
+    ) -> None:
+        transform: Transform = points.cotangent_to_points if operand else points.to_points
+        stride = self._point_strides[operand]
+        for offset, lanes in code.strips(size, code.target.lanes(FLOAT32)):
+            first = place(offset)
+
+            def load(row: Index, column: int) -> Vector:
+                pixel = (table + row * side + column).load_pointer(FLOAT32)
+                return (pixel + start + offset).load(lanes)  # noqa: B023
+
+            def store(row: int, column: Index, value: Vector) -> None:
+                (first + column * stride + row * self._side * stride).store(value)  # noqa: B023
+
+            points.on_both_axes(code, transform, side, load, store)
+
+    def _multiply(
+        self,
+        code: Function,
+        of_x: Pointer,
+        of_y: Pointer,
+        totals: Pointer,
+        columns: Index,
+        adds: Vector | bool,
+    ) -> None:
+        block, strides = self.blocking, self._point_strides
+        for point in code.loop(0, self._side**2):
+            for column in code.loop(0, columns, block.width):
+                panel = of_y + point * strides[1] + column * block.band
+                for row in code.loop(0, self._rows, self._height):
+                    corner = totals + point * strides[2] + column * self._rows + row * block.width
+                    tile = Tile(code, FLOAT32, self._height, block.width, block.width)
+                    with code.when(adds):
+                        tile.load(corner, block.width)
+                    first = of_x + point * strides[0] + row
+                    rows = [first + each for each in range(self._height)]
+                    size = self._height * block.width
+                    ahead = Ahead(
+                        (corner + 2 * size).retyped("u1"), divide_up(4 * size, block.band)
+                    )
+                    tile.accumulate(rows, self._cell_stride, panel, block.band, ahead)
+                    tile.store(corner, block.width)
+
+    def _finish(
+        self, code: Function, epilogue: Epilogue, totals: Pointer, place: list[Index]
+    ) -> None:
+        block, stride = self.blocking, self._point_strides[2]
+        split, channels, columns = place
+        first = channels * block.channels
+        for start, size in code.chunk(columns, self.columns, block.columns):
+            for channel in code.loop(0, smaller(self.channels - first, block.channels)):
+                for offset, lanes in code.strips(size, code.target.lanes(FLOAT32)):
+                    skipped = offset // block.width * (block.width * (self._rows - 1))
+                    corner = totals + channel * block.width + (skipped + offset)
+
+                    def load(row: Index, column: int) -> Vector:
+                        return (corner + row * (self._side * stride) + column * stride).load(lanes)  # noqa: B023
+
+                    def store(row: int, column: Index, value: Vector) -> None:
+                        tap = split * 9 + row * 3 + column
+                        number = tap * self.channels + first + channel  # noqa: B023
+                        epilogue.finish(epilogue.at(number, start + offset), value)  # noqa: B023
+
+                    points.on_both_axes(code, points.taps_from_points, self._side, load, store)
