@@ -22,7 +22,7 @@ from shohin.errors import InputError
 from shohin.runtime import abi, limits
 from shohin.runtime.pool import thread_count
 from shohin.runtime.workspace import Executable, StepTime, Workspace
-from shohin.specs import Array, TensorSpec
+from shohin.specs import Array, Loading, TensorSpec
 
 __all__ = ["Model", "load"]
 
@@ -213,6 +213,9 @@ def open_model(handle: ModelHandle, threads: int | None, budget: Budget | None =
     return model
 
 
-def load(model: ModelLike, threads: int | None = None) -> Model:
-    """Load a model from its path or its bytes. By default it runs on all the cores it may use."""
-    return Model(model, threads)
+def load(model: ModelLike, threads: int | None = None, *, signature: str | None = None) -> Model:
+    """Load a model from its path or its bytes. By default it runs on all the cores it may use.
+
+    `signature` picks one of a TFLite file's, whose names the inputs and outputs then have.
+    """
+    return open_model(ModelHandle(model, Loading(signature=signature)), threads)
