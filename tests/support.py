@@ -10,7 +10,7 @@ from shohin import ops
 from shohin.ir.gradient import pull_back
 from shohin.ir.graphs import Graph, interpret
 from shohin.ir.staging import ValueNeeded, answering
-from shohin.ops.random import CALL_COUNTER
+from shohin.runtime.abi import CALL_COUNTER, ENTROPY
 
 
 def shared_path(*parts):
@@ -24,7 +24,7 @@ def shared_path(*parts):
 
 def meaning(function, *arrays):
     """The NumPy meaning of the values that `function` builds from non-constant inputs."""
-    answers, variables = [], {CALL_COUNTER: np.zeros((), np.uint32)}
+    answers, variables = [], dict.fromkeys((CALL_COUNTER, ENTROPY), np.zeros((), np.uint32))
     while True:
         inputs = tuple(ops.argument(array.shape, array.dtype) for array in arrays)
         try:
