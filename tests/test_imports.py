@@ -17,6 +17,7 @@ ROOMS = [
     {"losses"},
     {"ops"},
     {"ir"},
+    {"boundary"},
     {"runtime", "checking"},
     {"replacing", "sizes", "text"},
     {"errors", "specs"},
