@@ -135,7 +135,9 @@ class _Scheduler:
         results = results or [self._fresh(value) for value in graph.results]
         wanted: dict[Value, list[View]] = {}
         for value, view in zip(graph.results, results, strict=True):
-            wanted.setdefault(value, []).append(view)
+            source = value.node.inputs[0] if isinstance(value.operation, Reshape) else value
+            scattered = isinstance(source.operation, Scatter)  # A view has no shape to mind.
+            wanted.setdefault(source if scattered else value, []).append(view)
         uses = Counter(value for node in graph.nodes for value in set(node.inputs))
         for node in graph.nodes:
             self._origin = node.origin
