@@ -81,7 +81,7 @@ class OpenVinoModel(Source):
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
         def constant(layer: Layer) -> Value:
             stored = self._constants[layer]
-            return tensors.get(stored.name) or ops.constant(self._contents.array(stored))
+            return tensors.get(stored.name) or self._contents.value(stored)
 
         network, one_pass = self._network, Lowering(self._bound, constant, tensors)
         arguments = dict(zip(network.of_kind("parameter"), inputs, strict=True))
