@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from shohin.errors import ModelError
-from shohin.formats import nntrainer, onnx, openvino, tflite
+from shohin.formats import gguf, nntrainer, onnx, openvino, tflite
 from shohin.formats.files import ModelFile
 from shohin.formats.source import Source
 from shohin.formats.strangers import kind_by_name, other_kind
 
-_EXPECTED = "expected an ONNX, TFLite, Circle, nnpackage, OpenVINO IR or NNTrainer INI model"
+_EXPECTED = "expected an ONNX, TFLite, Circle, nnpackage, OpenVINO IR, NNTrainer INI or GGUF model"
 
 
 def read_model(file: ModelFile) -> Source:
@@ -23,6 +23,8 @@ def read_model(file: ModelFile) -> Source:
 def _read(file: ModelFile) -> Source:
     if file.path is not None and file.path.is_dir():
         return tflite.read_package(file.path)
+    if gguf.recognises(file.contents):
+        return gguf.read(file)
     if kind := other_kind(file.contents):
         raise ModelError(f"{file.name} is {kind}: {_EXPECTED}")
     if tflite.recognises(file.contents):

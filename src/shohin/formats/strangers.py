@@ -8,13 +8,15 @@ from pathlib import Path
 _FROM_PYTORCH = "a PyTorch file; convert it with torch.onnx.export"
 _FROM_KERAS = 'a Keras file; convert it with model.export(path, format="onnx") or to TFLite'
 _FROM_TENSORFLOW = "a TensorFlow SavedModel; convert it with tf.lite.TFLiteConverter or tf2onnx"
+_BEFORE_GGUF = "a GGML file, which came before GGUF; get the model as GGUF"
 _ARCHIVE = "an archive; unpack it first"
 # By offset. Each is too long or too odd to start a model of ours by chance.
 _SIGNATURES = [
     (0, b"\x89HDF", _FROM_KERAS),
     (4, b"ORTM", "an ONNX Runtime .ort file; use the .onnx file that it was made from"),
     (4, b"ET12", "an ExecuTorch program; export the PyTorch model with torch.onnx.export"),
-    (0, b"GGUF", "a GGUF file, which has weights but no graph; export the model to ONNX"),
+    (0, b"tjgg", _BEFORE_GGUF),
+    (0, b"lmgg", _BEFORE_GGUF),
     (0, b"\x1f\x8b\x08", _ARCHIVE),
     (0, b"\xfd7zXZ", _ARCHIVE),
     (257, b"ustar\0", _ARCHIVE),
