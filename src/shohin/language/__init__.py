@@ -1,0 +1,1 @@
+"""Language models: tokens, chat templates, sampling, and text as training data."""
