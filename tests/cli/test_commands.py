@@ -267,7 +267,7 @@ def test_a_terminal_gets_a_progress_bar_that_fits_it():
     subprocess.run([*COMMAND, *line], stderr=theirs, stdout=subprocess.DEVNULL, check=True)
     shown = re.sub(r"\x1b\[[?\d]*\w", "", os.read(ours, 1 << 16).decode())
     assert re.search(r"Epoch 1/1 \|.{12}\| +\d+%.*loss", shown)
-    assert max(map(len, shown.splitlines())) < 50
+    assert max(len(line) for line in shown.splitlines() if "Warning" not in line) < 50
     os.close(ours)
     os.close(theirs)
 

@@ -11,6 +11,7 @@ from shohin.data.disk import sorted_on_disk
 from shohin.data.examples import BatchBuffers
 from shohin.data.opening import Opener
 from shohin.data.order import Shuffle
+from shohin.data.splitting import split
 from shohin.errors import InputError
 from shohin.specs import Quantization
 from tests.training.support import blobs, everything, examples, feed
@@ -256,7 +257,7 @@ def test_the_digest_follows_the_contents():
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
 def test_batches_share_one_buffer_and_a_split_shares_no_sample(monkeypatch, kept_bytes):
     monkeypatch.setattr("shohin.data.converted._LARGEST", kept_bytes)
-    training, held = examples((X, Y)).split(0.25, seed=0)
+    training, held = split(examples((X, Y)), 0.25, seed=0)
     buffers, seen, addresses = BatchBuffers(), [], set()
     for part in (training, held):
         for batch in part.batches(4, buffers, Shuffle(len(part), 0, 0)):

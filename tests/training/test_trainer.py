@@ -10,9 +10,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from shohin.data.inputs import Preprocessing
+from shohin.data.loading import Preparation
 from shohin.data.order import Shuffle
 from shohin.errors import InputError, ModelError, UnsupportedError
-from shohin.training.metadata import Usage
+from shohin.training.metadata import Answer, Usage
 from shohin.training.optimizers import SGD, Adam
 from shohin.training.trainer import Trainer
 from tests.training.support import blobs, write_model, write_photos
@@ -161,8 +162,9 @@ def test_class_folders_get_a_new_classifier_and_are_recorded(image_model, tmp_pa
     assert history.best.validation_accuracy == 1
     trainer.export(tmp_path / "tuned.onnx")
     preprocessing = Preprocessing((0.5,), (0.5,), (8, 8))
-    usage = Usage(("blue", "green", "red"), preprocessing, "cross_entropy")
-    assert recorded(tmp_path / "tuned.onnx") == usage
+    usage = Usage(Preparation(preprocessing), (Answer(("blue", "green", "red"), "cross_entropy"),))
+    found = recorded(tmp_path / "tuned.onnx")
+    assert (found.preparation, found.class_names) == (usage.preparation, usage.class_names)
 
     again = Trainer(tmp_path / "tuned.onnx")
     assert again.evaluate(unseen).loss == pytest.approx(history.best.validation_loss, abs=1e-6)
@@ -201,7 +203,7 @@ def test_a_free_image_size_is_given_and_recorded(tmp_path):
     trainer = Trainer(free, shapes={"input": (1, 3, 6, 5)})
     trainer.fit(write_photos(tmp_path / "photos"), epochs=1, validation=0.25)
     trainer.export(tmp_path / "tuned.onnx")
-    assert recorded(tmp_path / "tuned.onnx").preprocessing.size == (6, 5)
+    assert recorded(tmp_path / "tuned.onnx").preparation.images.size == (6, 5)
 
 
 def test_a_closed_trainer_says_so(model):
@@ -214,10 +216,10 @@ def test_a_closed_trainer_says_so(model):
 def test_metadata_of_version_1_stays_readable():
     text = (Path(__file__).parent / "stored" / "metadata-1.json").read_text()
     images = Preprocessing((0.5, 0.25, 0.125), (2.0,), (6, 5))
-    usage = Usage(("café", "tea"), images, "bce", probabilities=True)
+    usage = Usage(Preparation(images), (Answer(("café", "tea"), "bce", probabilities=True),))
     assert Usage.from_metadata({"shohin": text}) == usage
     with pytest.raises(UnsupportedError, match="newer Shohin"):
-        Usage.from_metadata({"shohin": json.dumps({"version": 2})})
+        Usage.from_metadata({"shohin": json.dumps({"version": 3})})
     with pytest.raises(ModelError, match="damaged"):
         Usage.from_metadata({"shohin": text[:30]})
 

@@ -27,13 +27,14 @@ def fit(
     output: Path | None,
     overwrite: bool,
     epochs: int | None,
+    patience: int | None,
     val: str | None,
     labels: Path | None,
     report: Path | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Fine-tune MODEL on DATA: class folders of images, or a .npy, .npz, .csv or IDX file.
+    """Fine-tune MODEL on DATA: class folders, images with masks, a table, or arrays.
 
     Settings that the model file carries take the place of the defaults below. An NNTrainer INI
     file may name its data and where to save, and then needs no DATA and no -o. With no DATA, it
@@ -60,7 +61,9 @@ def fit(
             raise click.BadParameter(f"{path} is a folder", param_hint="-o")
         paths.check_export(path, description.format)
     # The export may replace the model, since it does so only once it is whole.
-    paths.check_outputs([*outputs, report], [data, labels, val, test_data, settings["state"]])
+    paths.check_outputs(
+        [*outputs, report], [data, labels, val, test_data, settings["state"], settings["tokenizer"]]
+    )
     paths.check_outputs([report], [model])
     samples, validation = options.data_and_validation(data, labels, val)
     if own.save_paths and not as_json:
@@ -86,8 +89,7 @@ def fit(
 
             progress.bar.wait("Writing the report")
             write_fit_report(report, model, trainer, history, progress)
-    best = history.best.number if history.best else None
-    progress.finish(outputs, best, None if tested is None else vars(tested))
+    progress.finish(outputs, history, tested)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ _METADATA_WIDTH = 200
 def inspect(model: Path, parameters: bool, as_json: bool) -> None:
     """Show what MODEL takes, gives and is made of."""
     from shohin.compiler.client import describe
-    from shohin.training.metadata import KEY, Usage
+    from shohin.training.metadata import KEY, TOKENIZER_KEY, Usage
 
     found = describe(model)
     usage = Usage.from_metadata(found.metadata)
@@ -50,16 +50,22 @@ def inspect(model: Path, parameters: bool, as_json: bool) -> None:
     rows.append(("Parameters", f"{weights:,} in {len(found.parameters)} tensors"))
     if usage.class_names or found.classes:
         rows.append(("Classes", ", ".join(usage.class_names or [str(found.classes)])))
-    if (images := usage.preprocessing) is not None:
+    if (images := usage.preparation.images) is not None:
         mean = ",".join(f"{number:g}" for number in images.mean)
         deviation = ",".join(f"{number:g}" for number in images.deviation)
         rows.append(("Images", f"scaled to 0..1, less {mean}, over {deviation}"))
+    if usage.preparation.sound is not None:
+        rows.append(("Sound", str(usage.preparation.sound)))
+    if usage.preparation.tokenizer is not None:
+        rows.append(("Text", f"tokenized as the metadata entry {TOKENIZER_KEY} says"))
+    if usage.preparation.columns is not None:
+        rows.append(("Columns", ", ".join(usage.preparation.columns)))
     if found.training is not None:
         usual = asdict(TrainingSettings())
         own = {key: value for key, value in asdict(found.training).items() if value != usual[key]}
         rows.append(("Training", ", ".join(f"{key} {value}" for key, value in own.items())))
     for key, text in found.metadata.items():
-        if key != KEY:
+        if key not in (KEY, TOKENIZER_KEY):
             short = " ".join(text[:_METADATA_WIDTH].split()) + "..." * (len(text) > _METADATA_WIDTH)
             rows.append(("Metadata", f"{key}: {short}"))
     say_lines(table(rows, "<<"))

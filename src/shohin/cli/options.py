@@ -53,6 +53,15 @@ normalize_option = click.option(
     help="For images: none (0..1), imagenet, symmetric (-1..1), bytes (0..255) or MEAN/DEVIATION."
     "  [default: as the model's metadata says, else none]",
 )
+tokenizer_option = click.option(
+    "--tokenizer", type=PATH, metavar="FILE", help="For text: the model's tokenizer.json."
+)
+features_option = click.option(
+    "--features",
+    metavar="KIND[:SETTINGS]",
+    help="For sound: mfcc or log_mel, with any settings, as in mfcc:rate=8000,hop=10."
+    "  [default: as the model's metadata says, else samples]",
+)
 
 _TRAINING_OPTIONS = [
     model_argument,
@@ -60,6 +69,12 @@ _TRAINING_OPTIONS = [
     click.option("-o", "--output", type=PATH, help="The model that fit writes."),
     click.option("--overwrite", is_flag=True, help="With no -o, replace an INI file's weights."),
     click.option("--epochs", type=COUNT, metavar="N", help="Passes over the data.  [default: 3]"),
+    click.option(
+        "--patience",
+        type=COUNT,
+        metavar="N",
+        help="Stop after N epochs with no better validation.",
+    ),
     click.option("--batch-size", type=COUNT, metavar="N", help="Samples a step.  [default: 8]"),
     click.option(
         "--train",
@@ -114,6 +129,13 @@ _TRAINING_OPTIONS = [
     ),
     shape_option,
     normalize_option,
+    click.option(
+        "--augment",
+        metavar="HOW",
+        help="Some of flip,crop,color,rotate for images, or of shift,noise for sound.",
+    ),
+    tokenizer_option,
+    features_option,
     click.option("--memory", metavar="SIZE", help="Cap peak resident memory, such as 128MiB."),
     click.option("--state", type=PATH, metavar="DIR", help="Save checkpoints here, and resume."),
     click.option(
@@ -181,7 +203,8 @@ def make_trainer(
     flags: dict[str, Any] = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
     chosen = replace(chosen, **{name: flag for name, flag in flags.items() if flag is not None})
     named = named_shapes(shapes, description.inputs)
-    return Trainer(model, optimizer=chosen, train=part, shapes=named, **others)
+    given = {name: flag for name, flag in others.items() if flag is not None}
+    return Trainer(model, optimizer=chosen, train=part, shapes=named, **given)
 
 
 def data_and_validation(data: Path | None, labels: Path | None, val: str | None) -> tuple[Any, Any]:

@@ -8,16 +8,20 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from shohin.cli.terminal import duration, loss_text, say, say_json
 from shohin.sizes import format_size
 
+if TYPE_CHECKING:
+    from shohin.training.results import ByClass, Evaluation, History
+
 ERASE_LINE = "\r\x1b[K"
 _BAR_FORMAT = "{desc} |{bar:12}| {percentage:3.0f}%, {remaining} left{postfix}"
 _LOCK = threading.RLock()
+_CLASSES_SHOWN = 12
 _CURVE_POINTS = 400
 
 
@@ -112,19 +116,26 @@ class Progress:
             self.bar.clear()
             self._announce(kind, event)
 
-    def finish(self, paths: Sequence[Path], best: int | None, test: dict[str, Any] | None) -> None:
-        """Say what was written, with the best epoch's number and the scores on any test data."""
+    def finish(self, paths: Sequence[Path], history: History, test: Evaluation | None) -> None:
+        """Say how each class did, what any test data scored, and what was written."""
         from shohin.runtime.memory import peak_resident
 
         step, peak = self.step_seconds, peak_resident()
+        best, last = history.best.number if history.best else None, len(history.epochs)
         if self._as_json:
             if test is not None:
-                say_json({"event": "test", "loss": test["loss"], "accuracy": test["accuracy"]})
+                say_json({"event": "test", "loss": test.loss, "accuracy": test.accuracy})
             done = {"best_epoch": best, "step_seconds": step, "peak_bytes": peak}
-            say_json({"event": "done", "path": str(paths[0]), **done})
+            by_class = {"recall": history.recall, "iou": history.iou}
+            say_json({"event": "done", "path": str(paths[0]), **done, **by_class})
             return
+        if best and last < self.start["epochs"]:
+            say(f"Stopped after epoch {last}, as validation has not improved since epoch {best}")
+        if scores := history.iou or history.recall:
+            part = "Validation" if best else "Training"
+            say(f"{part} {'IoU' if history.iou else 'recall'}: {_by_class(scores)}")
         if test is not None:
-            say(f"Test: {_scores(test)}")
+            say(f"Test: {_scores(vars(test))}")
         written = " and ".join(map(str, paths))
         say(f"Wrote {written}" + (f", with the weights of epoch {best}" if best else ""))
         opening = f"Step time {duration(step)}, peak" if step else "Peak"
@@ -133,12 +144,16 @@ class Progress:
     def _announce(self, kind: str, event: dict[str, Any]) -> None:
         if kind == "start":
             say(_opening(event))
+            if event.get("sound"):
+                say(f"Each sound is taken as {event['sound']}")
             if event["resumed_from"]:
                 say(f"Resumed at step {event['step']} of {event['steps']}: {event['resumed_from']}")
         elif kind == "epoch":
             line = f"Epoch {event['epoch']}/{event['epochs']}: {_scores(event)}"
             if event["validation_loss"] is not None:
                 line += f"; validation {_scores(event, 'validation_')}"
+            if event["validation_iou"] is not None:
+                line += f", mean IoU {event['validation_iou']:.1%}"
             say(f"{line} ({duration(event['seconds'])})")
         else:
             where = f"step {event['step']} of {event['steps']}"
@@ -158,6 +173,16 @@ def _scores(figures: dict[str, Any], prefix: str = "") -> str:
     return f"loss {loss_text(figures[f'{prefix}loss'])}" + (
         "" if accuracy is None else f", accuracy {accuracy:.1%}"
     )
+
+
+def _by_class(scores: ByClass) -> str:
+    """All classes, or the weakest."""
+    shown = list(scores)
+    if len(shown) > _CLASSES_SHOWN:
+        shown = sorted(shown, key=scores.__getitem__)[:_CLASSES_SHOWN]
+    names = (f"class {key}" if isinstance(key, int) else key for key in shown)
+    listed = ", ".join(f"{name} {scores[key]:.1%}" for name, key in zip(names, shown, strict=True))
+    return listed + f", and {len(scores) - len(shown)} better" * (len(shown) < len(scores))
 
 
 def _opening(start: dict[str, Any]) -> str:

@@ -14,65 +14,80 @@ from shohin.cli import options, paths
 from shohin.cli.progress import Bar
 from shohin.cli.terminal import say, say_json
 from shohin.errors import InputError
-from shohin.specs import Array, Shape, TensorSpec, format_shape
+from shohin.specs import Array, Shape, format_shape
 
 if TYPE_CHECKING:
+    from shohin.cli.answers import Reading
+    from shohin.cli.feeding import Call
+    from shohin.model import Model
     from shohin.training.metadata import Usage
 
 _VALUES_SHOWN = 12
 
 
-@click.command(short_help="Run a model on images, arrays or a table.")
+@click.command(short_help="Run a model on images, sounds, text, arrays or a table.")
 @options.model_argument
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@click.option("-o", "--output", type=options.NEW_FILE, metavar="OUT.npz", help="Save the outputs.")
+@click.argument("inputs", nargs=-1, metavar="[INPUT]...")
+@click.option("--text", "texts", multiple=True, help="A text to run on. It may be repeated.")
+@click.option(
+    "-o",
+    "--output",
+    type=options.NEW_FILE,
+    metavar="OUT.npz",
+    help="Save the outputs; or as OUT.png, one image's mask.",
+)
 @click.option("--top", type=options.COUNT, metavar="N", help="Classes to show.  [default: 1]")
 @options.shape_option
 @options.normalize_option
+@options.tokenizer_option
+@options.features_option
 @options.threads_option
 @options.json_option
 def run(
     model: Path,
     inputs: tuple[str, ...],
+    texts: tuple[str, ...],
     output: Path | None,
     top: int | None,
     shapes: Sequence[tuple[str | None, Shape]],
-    normalize: str | None,
     threads: int | None,
     as_json: bool,
+    **preparing: Any,
 ) -> None:
-    """Run MODEL on each INPUT: an image, a folder of them, or a .csv, .npy or .npz file.
+    """Run MODEL on each INPUT: an image, a sound, a folder of either, or a .csv, .npy or .npz file.
 
     For a model with several inputs, give a .npz file of arrays by input name, or a file for each
-    input: in the model's order, or as NAME=FILE. Images are prepared as they were when Shohin
-    fine-tuned the model.
+    input: in the model's order, or as NAME=FILE. Images, sounds and text are prepared as they were
+    when Shohin fine-tuned the model.
     """
     from shohin.cli.feeding import Feeder
     from shohin.model import load
     from shohin.training.metadata import Usage
 
+    if not inputs and not texts:
+        raise click.UsageError("Missing argument 'INPUT...', or --text.")
     paths.check_model_comes_first(model, inputs)
-    paths.check_outputs([output], [model, *inputs, *(each.partition("=")[2] for each in inputs)])
+    read = [model, preparing["tokenizer"], *inputs, *(each.partition("=")[2] for each in inputs)]
+    paths.check_outputs([output], read)
     kept: list[dict[str, Array]] = []
     with Bar("Compiling") as bar:
         loaded = load(model, threads=threads)
         usage = Usage.from_metadata(loaded.metadata)
         named = options.named_shapes(shapes, loaded.inputs)
-        for done, call in enumerate(
-            Feeder(loaded.inputs, usage, named, normalize).calls(inputs), 1
-        ):
+        feeder = Feeder(loaded.inputs, usage, named, **preparing)
+        for done, call in enumerate(feeder.calls(inputs, texts), 1):
             results = _joined([loaded.run(piece) for piece in call.pieces])
-            ranked = None
-            if call.pictures or usage.class_names or top:
-                ranked = _ranked(results, loaded.outputs, usage, top or 1)
+            readings = _readings(results, loaded, usage, call, top)
             bar.clear()
-            if top and ranked is None and done == 1:
+            if top and done == 1 and all(each.key != "classes" for each in readings.values()):
                 logging.getLogger("shohin").warning("--top needs an output of class scores")
-            _show(call.name, results, ranked, as_json, usage.loss != "mse")
+            _show(call.name, results, readings, usage, as_json)
             bar.wait(f"Running, with {done} done")
             if output is not None:
                 kept.append(results)
-    if output is not None:
+    if output is not None and output.suffix.lower() == ".png":
+        _save_mask(output, readings, usage.class_names, len(kept))
+    elif output is not None:
         _save(output, _joined(kept))
 
 
@@ -89,72 +104,51 @@ def _joined(results: list[dict[str, Array]]) -> dict[str, Array]:
     return joined
 
 
-def _ranked(
-    results: dict[str, Array], specs: Sequence[TensorSpec], usage: Usage, top: int
-) -> list[list[dict[str, Any]]] | None:
-    """Each sample's likeliest classes, or None if the output is not a row of class scores."""
-    array, names = results[specs[0].name], usage.class_names
-    if array.ndim < 2 or not array.size or sum(extent > 1 for extent in array.shape[1:]) > 1:
-        return None
-    scores, scheme = array.reshape(len(array), -1).astype(np.float64), specs[0].quantization
-    if scheme is not None:
-        scores = (scores - scheme.zero_point[0]) * scheme.scale[0]
-    elif array.dtype.kind in "iub":
-        return None
-    if not names and (len(specs) > 1 or scores.shape[1] == 1 or usage.loss == "mse"):
-        return None
-    if not np.isfinite(scores).all():
-        return None
-    if usage.loss != "mse" and not _are_probabilities(scores, usage):
-        if usage.loss == "bce":
-            scores = (1 + np.tanh(scores / 2)) / 2
+def _readings(
+    results: dict[str, Array], model: Model, usage: Usage, call: Call, top: int | None
+) -> dict[str, Reading]:
+    """By output, for those that can be put in words."""
+    from shohin.cli import answers
+
+    readings = {}
+    for answer in usage.answers:
+        spec = next(
+            (each for each in model.outputs if each.name == answer.output), model.outputs[0]
+        )
+        if (scores := answers.real_values(results[spec.name], spec)) is None:
+            continue
+        if answer.loss == "reconstruct":
+            source = model.inputs[0]
+            given = np.concatenate([piece[source.name] for piece in call.pieces])
+            reading = answers.reconstruction(scores, answers.real_values(given, source))
         else:
-            scores = np.exp(scores - scores.max(axis=1, keepdims=True))
-            scores /= scores.sum(axis=1, keepdims=True)
-    if scores.shape[1] == 1:
-        scores = np.concatenate([1 - scores, scores], axis=1)
-    if names and len(names) != scores.shape[1]:
-        return None
-    return [
-        [
-            {"class": int(n), "name": names[n] if names else None, "score": float(row[n])}
-            for n in np.argsort(-row, kind="stable")[:top]
-        ]
-        for row in scores
-    ]
-
-
-def _are_probabilities(scores: Array, usage: Usage) -> bool:
-    if usage.loss in ("bce", "cross_entropy"):
-        return usage.probabilities
-    # The tolerance is for a softmax that was rounded to 8 bits.
-    return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=0.05))
+            known = answer.loss == "cross_entropy" and len(model.outputs) > 1
+            likely = call.perceived and answer.loss in (None, "cross_entropy", "bce")
+            may_guess = known or (len(model.outputs) == 1 and bool(likely or top))
+            reading = answers.read(scores, answer, call, top or 1, may_guess)
+        if reading is not None:
+            readings[spec.name] = reading
+    return readings
 
 
 def _show(
-    name: str,
-    results: dict[str, Array],
-    ranked: list[list[dict[str, Any]]] | None,
-    as_json: bool,
-    as_percent: bool,
+    name: str, results: dict[str, Array], readings: dict[str, Reading], usage: Usage, as_json: bool
 ) -> None:
     if as_json:
         outputs = {
             key: (array if array.dtype.kind in "iubUO" else array.astype(np.float64)).tolist()
             for key, array in results.items()
         }
-        say_json({"input": name, "classes": ranked, "outputs": outputs})
-    elif ranked is None:
-        for key, array in results.items():
+        found = {each.key: each.record for each in reversed(readings.values())}
+        say_json({"input": name, "classes": None, **found, "outputs": outputs})
+        return
+    several = len(usage.answers) > 1
+    for key, reading in readings.items():
+        for row, line in enumerate(reading.lines):
+            say(f"{name}{f'[{row}]' * (len(reading.lines) > 1)}: {f'{key}: ' * several}{line}")
+    for key, array in results.items():
+        if key not in readings and (several or not readings):
             say(f"{name}: {key}: {array.dtype.name} {format_shape(array.shape)} {_summary(array)}")
-    else:
-        for row, classes in enumerate(ranked):
-            answers = (
-                f"{each['name'] or 'class ' + str(each['class'])} "
-                f"({each['score']:{'.1%' if as_percent else '.3f'}})"
-                for each in classes
-            )
-            say(f"{name}{f'[{row}]' if len(ranked) > 1 else ''}: {', '.join(answers)}")
 
 
 def _summary(array: Array) -> str:
@@ -176,3 +170,17 @@ def _save(path: Path, arrays: dict[str, Array]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype.hasobject else array)
+
+
+def _save_mask(
+    path: Path, readings: dict[str, Reading], names: Sequence[str] | None, calls: int
+) -> None:
+    from shohin.data.masks import mask_image
+
+    masks = next((each.masks for each in readings.values() if each.masks is not None), None)
+    if masks is None or masks.ndim != 3 or calls * len(masks) > 1:
+        raise InputError(
+            f"{path} takes the mask of one image, from a model that was tuned on masks"
+        )
+    with paths.writing(path) as file:
+        mask_image(masks[0], names).save(file, "PNG")

@@ -22,10 +22,6 @@ _ROW_NUMBER_HEADINGS = ("id", "index")
 _NAMES_SHOWN = 12
 
 
-def FeatureOrder(headings: tuple[str, ...], required: bool) -> tuple[str, ...]:
-    return headings
-
-
 @dataclass(frozen=True)
 class Wanted:
     """What a model and its loss need from a table."""

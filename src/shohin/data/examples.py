@@ -118,11 +118,6 @@ class Examples:
     def __len__(self) -> int:
         return self._count
 
-    def split(self, fraction: float, seed: int) -> tuple[Examples, Examples]:
-        from shohin.data.splitting import split
-
-        return split(self, fraction, seed, by_class=False)
-
     def part(self, count: int, position_of: Callable[[int], int], how: str = "") -> Examples:
         """So many of these samples. `how` tells checkpoints how they were chosen."""
         part = copy.copy(self)

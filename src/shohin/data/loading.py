@@ -23,10 +23,9 @@ from shohin.data.opening import Opener
 from shohin.data.records import ArrayRecords, Records
 from shohin.data.sound import Features, seconds_in
 from shohin.data.tokens import Tokenizer, TokenRecords, is_text
-from shohin.errors import InputError
 from shohin.specs import Array, Shape, TensorSpec
 
-_TEXT = Feed(TensorSpec("text", None, np.dtype(str)), None, None)
+TEXT = Feed(TensorSpec("text", None, np.dtype(str)), None, None)  # Stands in for the ids' inputs.
 
 
 @dataclass(frozen=True)
@@ -95,8 +94,6 @@ class Loader:
         main, held = self._open(self._opener, data, outputs, validation is True)
         if not isinstance(validation, bool):
             held = self._open(self._opener.after(main), validation, outputs, False)[0]
-        if self._opener.label_columns and not main.is_table and validation is not False:
-            raise InputError(f"label_column is for tables, and {main.name} is not one")
         parts = [part for part in (main, held) if part is not None]
         self._settle_lengths(parts, outputs)
         self._settle_seconds(parts)
@@ -182,7 +179,7 @@ class Loader:
         text = self.tokenizer is not None and _holds_text(data)
         opener = replace(
             opener,
-            feeds=[_TEXT] if text else self.feeds,
+            feeds=[TEXT] if text else self.feeds,
             labelled=None if first.loss == OWN else bool(outputs),
             output=first.extents,
             keys=[output.key for output in outputs if output.key is not None],

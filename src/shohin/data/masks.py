@@ -8,7 +8,7 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -181,6 +181,20 @@ class MaskRecords(Records):
                 "leaving the pixels of 255 in %s out of the loss, as ignore_label=255 would", folder
             )
             self._void = _VOID
+
+
+def mask_image(classes: Array, names: Sequence[str] | None) -> Image:
+    """Class numbers with a palette, which has the training masks' colours if they had any."""
+    from PIL import Image
+
+    image = Image.fromarray(classes.astype(np.uint8 if classes.max() < 256 else np.uint16))
+    colours = [name[1:] for name in names or () if re.fullmatch("#[0-9a-f]{6}", name)]
+    if image.mode == "L":
+        # Otherwise 0 is black, 1 is white, and the others are colours that are easy to tell apart.
+        spread = np.arange(-2, 254)[:, None] * [97, 57, 151] + [230, 60, 30]
+        spread[:2] = [[0], [255]]
+        image.putpalette(bytes.fromhex("".join(colours)) or spread.astype(np.uint8).tobytes())
+    return image
 
 
 def _keys(image: Image) -> Array:

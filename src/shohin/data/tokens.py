@@ -53,6 +53,7 @@ def read_tokenizer(option: str | os.PathLike[str]) -> str:
 @dataclass(frozen=True)
 class Tokens:
     rows: Array  # The ids, their types, and for each the word that it starts, or else -1.
+    words: list[str]  # Those that start at a token, in order.
     cut: bool
 
 
@@ -80,7 +81,9 @@ class Tokenizer:
         self._library = None
 
     def encode(self, sample: Any) -> Tokens:
-        """A sentence, a Pair of them, or a list of words."""
+        """A sentence, the path of one, a Pair of them, or a list of words."""
+        if isinstance(sample, Path):
+            sample = "".join(text.read_lines(sample))
         library = self._library or self._load()
         if isinstance(sample, Pair):
             found = library.encode(*sample)
@@ -94,9 +97,15 @@ class Tokenizer:
         starts = [
             -1 if now == last else now for last, now in zip([-1, *words], words, strict=False)
         ]
-        return Tokens(
-            np.array([found.ids, found.type_ids, starts], np.int32), bool(found.overflowing)
-        )
+        begun = [word for word in starts if word >= 0]
+        if isinstance(sample, str):
+            spellings = [sample[slice(*found.word_to_chars(word))] for word in begun]
+        else:
+            spellings = (
+                [""] * len(begun) if isinstance(sample, Pair) else [sample[n] for n in begun]
+            )
+        rows = np.array([found.ids, found.type_ids, starts], np.int32)
+        return Tokens(rows, spellings, bool(found.overflowing))
 
     def padded(self, row: Array, length: int, filler: int) -> Array:
         whole = np.full(length, filler, np.int64)
@@ -144,8 +153,6 @@ class TokenRecords(Records):
         for index in range(len(texts)):
             with texts.naming(index):
                 (sample,), label = texts.read(index)
-                if isinstance(sample, Path):
-                    sample = "".join(text.read_lines(sample))
                 if self.tagged:
                     sample, label = _split(sample), _split(label)
                     if len(sample) != len(label):

@@ -11,6 +11,7 @@ from shohin.data.examples import BatchBuffers, Examples
 from shohin.specs import Array
 from shohin.training.results import Evaluation
 from shohin.training.session import Session
+from shohin.training.tally import Tally, classes_of, has_masks
 
 
 def evaluate(
@@ -22,7 +23,7 @@ def evaluate(
     """None if `proceed`, asked after each batch with the samples done so far, says no."""
     loss, correct, count, done = 0.0, None, 0, 0
     confusion: Counter[tuple[int, int]] = Counter()
-    full_batch = session.feeding.full_batch(examples.shapes, examples.pictures)
+    full_batch = session.feeding.batch_of(examples)
     for batch in examples.batches(session.options.batch_size, buffers):
         with session.lock:
             session.ready(*full_batch)
@@ -31,16 +32,18 @@ def evaluate(
         count += measured.count
         if measured.correct is not None:
             correct = (correct or 0) + measured.correct
-        if measured.predictions is not None and batch.labels is not None:
-            confusion.update(_pairs(batch.labels, measured.predictions))
+        confusion.update(_pairs(*classes_of(measured, batch.labels)))
         done += len(batch.indices)
         if not proceed(done):
             return None
+    tally, names = Tally.of(confusion), session.feeding.class_names
     return Evaluation(
         loss=loss / count,
         accuracy=None if correct is None else correct / count,
         samples=len(examples),
         confusion=dict(confusion),
+        recall=tally.recall(names),
+        iou=tally.iou(names) if has_masks(examples) else {},
     )
 
 
@@ -53,10 +56,9 @@ def evaluate_last_fit(session: Session) -> Evaluation:
     return result
 
 
-def _pairs(labels: Array, predictions: Array) -> list[tuple[int, int]]:
-    """The true and the predicted class of each sample, where it has just one."""
-    if predictions.size != len(labels):
-        return []
-    rows = labels.reshape(len(labels), -1)
-    truth = rows.argmax(axis=1) if rows.shape[1] > 1 else np.rint(rows[:, 0])
-    return [(int(a), int(b)) for a, b in zip(truth, predictions.ravel(), strict=True)]
+def _pairs(truths: Array, predictions: Array) -> dict[tuple[int, int], int]:
+    """How often each true class had each prediction."""
+    pairs, counts = np.unique(truths.astype(np.int64) << 32 | predictions, return_counts=True)
+    return dict(
+        zip((divmod(pair, 1 << 32) for pair in pairs.tolist()), counts.tolist(), strict=True)
+    )

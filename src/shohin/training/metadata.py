@@ -4,53 +4,83 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import Any
 
-from shohin.data.columns import FeatureOrder
 from shohin.data.inputs import Preprocessing, parse_normalize
+from shohin.data.loading import Preparation
+from shohin.data.sound import parse_features
 from shohin.errors import InputError, ModelError, UnsupportedError
 
 KEY = "shohin"
-_VERSION = 1
-_DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError, InputError)
+TOKENIZER_KEY = "shohin.tokenizer"  # A whole tokenizer.json, which other programs can use too.
+_VERSION = 2
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How to read one output."""
+
+    class_names: tuple[str, ...] | None = None
+    loss: str | None = None
+    probabilities: bool = False  # Whether the model ends in its own softmax or sigmoid.
+    output: str | None = None  # Its name; None for the first.
+    class_axis: int | None = None  # Counting the batch's axis.
+
+    def as_entry(self) -> dict[str, Any]:
+        return {
+            "classes": self.class_names,
+            "loss": self.loss,
+            "probabilities": self.probabilities,
+            "output": self.output,
+            "class_axis": self.class_axis,
+        }
+
+    @classmethod
+    def from_entry(cls, entry: Mapping[str, Any]) -> Answer:
+        names, loss = entry["classes"], entry["loss"]
+        output, axis = entry.get("output"), entry.get("class_axis")
+        return cls(
+            tuple(map(str, names)) if names else None,
+            loss and str(loss),
+            bool(entry["probabilities"]),
+            None if output is None else str(output),
+            None if axis is None else int(axis),
+        )
 
 
 @dataclass(frozen=True)
 class Usage:
-    """How to feed a model and read its answer."""
+    """How to feed a model, and how to read each output that was trained: the classifier's first."""
 
-    class_names: tuple[str, ...] | None = None
-    preprocessing: Preprocessing | None = None
-    loss: str | None = None
-    probabilities: bool = False  # Whether the model ends in its own softmax or sigmoid.
-    columns: tuple[str, ...] | None = None  # The headings of a table's features.
+    preparation: Preparation = field(default_factory=Preparation)
+    answers: tuple[Answer, ...] = (Answer(),)
 
     @property
-    def feature_order(self) -> FeatureOrder | None:
-        return FeatureOrder(self.columns, required=False) if self.columns else None
-
-    def preprocessing_with(self, normalize: Preprocessing | None) -> Preprocessing | None:
-        """The recorded preprocessing, with the user's normalisation if there is one."""
-        if normalize is None or self.preprocessing is None:
-            return normalize or self.preprocessing
-        return replace(normalize, size=self.preprocessing.size)
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.answers[0].class_names
 
     def as_metadata(self) -> dict[str, str]:
+        used, (first, *others) = self.preparation, self.answers
         images = None
-        if (used := self.preprocessing) is not None:
-            images = {"mean": used.mean, "deviation": used.deviation, "size": used.size}
-        entry = {
-            "version": _VERSION,
-            "classes": self.class_names,
-            "images": images,
-            "loss": self.loss,
-            "probabilities": self.probabilities,
-            **({"columns": self.columns} if self.columns else {}),
+        if (scale := used.images) is not None:
+            images = {"mean": scale.mean, "deviation": scale.deviation, "size": scale.size}
+        optional = {
+            "columns": used.columns,
+            "sound": used.sound and str(used.sound),
+            "tokens": used.tokens,
+            "others": [answer.as_entry() for answer in others],
         }
-        return {KEY: json.dumps(entry)}
+        entry = {"version": _VERSION, **first.as_entry(), "images": images}
+        entry |= {key: value for key, value in optional.items() if value}
+        return {KEY: json.dumps(entry)} | (
+            {TOKENIZER_KEY: used.tokenizer} if used.tokenizer else {}
+        )
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Usage:
+        """Version 1 has only the keys classes, loss, probabilities, images and columns."""
         if KEY not in metadata:
             return cls()
         try:
@@ -59,18 +89,22 @@ class Usage:
                 raise UnsupportedError(
                     "the model was exported by a newer Shohin; upgrade to use it"
                 )
-            names, images, loss = entry["classes"], entry["images"], entry["loss"]
-            preprocessing = None
-            if images is not None:
-                numbers = parse_normalize((images["mean"], images["deviation"]))
-                size = None
-                if images["size"] is not None:
-                    height, width = map(int, images["size"])
-                    size = (height, width)
-                preprocessing = Preprocessing(numbers.mean, numbers.deviation, size)
-            names = tuple(map(str, names)) if names else None
-            columns = tuple(map(str, entry.get("columns", ()))) or None
-            ends_itself = bool(entry["probabilities"])
-            return cls(names, preprocessing, loss and str(loss), ends_itself, columns)
-        except _DAMAGE as error:
+            preparation = Preparation(
+                images=None if entry["images"] is None else _preprocessing(entry["images"]),
+                sound=parse_features(entry["sound"]) if "sound" in entry else None,
+                tokenizer=metadata.get(TOKENIZER_KEY),
+                tokens=max(1, int(entry["tokens"])) if "tokens" in entry else None,
+                columns=tuple(map(str, entry.get("columns", ()))) or None,
+            )
+            answers = map(Answer.from_entry, [entry, *entry.get("others", ())])
+            return cls(preparation, tuple(answers))
+        except (*_DAMAGE, InputError) as error:
             raise ModelError(f"the model's metadata entry {KEY!r} is damaged: {error}") from None
+
+
+def _preprocessing(images: Mapping[str, Any]) -> Preprocessing:
+    numbers, size = parse_normalize((images["mean"], images["deviation"])), None
+    if images["size"] is not None:
+        height, width = map(int, images["size"])
+        size = (height, width)
+    return Preprocessing(numbers.mean, numbers.deviation, size)

@@ -12,6 +12,7 @@ from typing import Any
 
 from shohin.compiler.jobs import Task
 from shohin.data.inputs import Preprocessing
+from shohin.data.sound import Features
 from shohin.errors import InputError
 from shohin.losses import Loss
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
@@ -34,6 +35,9 @@ class Options:
     from_scratch: bool
     shapes: dict[str, Shape]
     normalize: Preprocessing | None
+    augment: tuple[str, ...] = ()
+    tokenizer: str | None = None  # The text of a tokenizer.json.
+    features: Features | None = None
     label_columns: tuple[str, ...]
     memory: int | None
     threads: int | None
@@ -75,6 +79,7 @@ class Options:
             "clip_norm": self.clip_norm,
             "the seed": self.seed,
             "from_scratch": self.from_scratch or None,
+            "augment": ",".join(self.augment) or None,
         }
 
 

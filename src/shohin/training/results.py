@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
+
+# A score for each class that occurs, by its name, or by its number if classes have no names.
+ByClass: TypeAlias = Mapping[str | int, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +17,14 @@ class Evaluation:
     loss: float
     accuracy: float | None
     samples: int
+    recall: ByClass = field(default_factory=dict, repr=False)  # The share of it that was found.
+    iou: ByClass = field(default_factory=dict, repr=False)  # Intersection over union, for masks.
     # How often each (true, predicted) pair of class numbers occurred.
     confusion: Mapping[tuple[int, int], int] = field(default_factory=dict, repr=False)
+
+    @property
+    def mean_iou(self) -> float | None:
+        return mean_of(self.iou)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +36,8 @@ class Epoch:
     accuracy: float | None
     validation_loss: float | None = None
     validation_accuracy: float | None = None
+    validation_recall: float | None = None  # This and the next are means over the classes.
+    validation_iou: float | None = None
     seconds: float = field(default=0.0, compare=False)
 
 
@@ -37,3 +49,10 @@ class History:
     best: Epoch | None  # The epoch whose weights the trainer now has; None without validation.
     steps: int
     finished: bool = True  # False if a signal stopped the run and its handler returned.
+    # On the validation data in the best epoch, or else over the last epoch's training steps.
+    recall: ByClass = field(default_factory=dict, repr=False, compare=False)
+    iou: ByClass = field(default_factory=dict, repr=False, compare=False)
+
+
+def mean_of(scores: ByClass) -> float | None:
+    return sum(scores.values()) / len(scores) if scores else None
