@@ -19,7 +19,7 @@ ROOMS = [
     {"ir"},
     {"boundary"},
     {"runtime", "checking"},
-    {"replacing", "sizes", "text"},
+    {"replacing", "sizes", "tensorfile", "text"},
     {"errors", "specs"},
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,8 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_equal
 
+from shohin import tensorfile
 from shohin.errors import CheckpointError
-from shohin.training import tensorfile
 from shohin.training.checkpoints import StateFolder
 from shohin.training.optimizers import Adam
 from shohin.training.trainer import Trainer
@@ -87,11 +87,11 @@ def test_the_library_reads_our_files_and_any_changed_byte_is_noticed():
 
 def test_saving_and_loading_hold_no_copy_of_the_state(tmp_path):
     store = Store(w=np.arange(4 << 20, dtype="f4"))
-    with closing(StateFolder(tmp_path)) as folder:
+    with StateFolder(tmp_path).locked() as folder:
         tracemalloc.start()
-        folder.save(store, ["w"], {"identity": {}})
+        folder.save(store, ["w"], {"position": None})
         store["w"][:] = 0
-        folder.load(folder.newest({}), store, ["w"])
+        folder.load(folder.newest(), store, ["w"])
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 1 << 20
@@ -238,7 +238,7 @@ def test_weights_set_by_hand_are_not_overwritten_by_a_checkpoint(model, tmp_path
 
 
 def test_a_folder_in_use_is_refused(model, tmp_path):
-    with closing(StateFolder(tmp_path)), pytest.raises(CheckpointError, match="in use"):
+    with StateFolder(tmp_path).locked(), pytest.raises(CheckpointError, match="in use"):
         train(model, tmp_path)
 
 

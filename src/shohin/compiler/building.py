@@ -14,9 +14,9 @@ import numpy as np
 from shohin.backend.codegen.target import Target
 from shohin.backend.kernels.blocks.packing import PackedMatrix
 from shohin.backend.kernels.kernel import Machine
-from shohin.compiler import assembly, exporting
+from shohin.compiler import adapters, assembly, exporting
 from shohin.compiler.bundles import Description
-from shohin.compiler.identity import file_digest
+from shohin.compiler.identity import file_digest, stored_digest
 from shohin.compiler.inference import inference_bundle
 from shohin.compiler.jobs import (
     Answer,
@@ -32,7 +32,7 @@ from shohin.compiler.pipeline import Watch
 from shohin.compiler.toolchain import Toolchain
 from shohin.compiler.trainable import Trainable, classes_of, survey
 from shohin.compiler.training import training_bundle
-from shohin.errors import ShohinError, UnsupportedError
+from shohin.errors import ModelError, ShohinError, UnsupportedError
 from shohin.formats.detect import read_model
 from shohin.formats.files import ModelFile, release_mapped_files
 from shohin.formats.source import Source
@@ -88,7 +88,15 @@ class Builder:
 
     @cached_property
     def source(self) -> Source:
-        return read_model(self._file)
+        file = self._file
+        if file.loading.adapter is None or not adapters.is_adapter(file.loading.adapter):
+            source = read_model(file)
+            if file.loading.adapter and not source.reads_adapters:
+                raise ModelError(f"{file.loading.adapter} is not an adapter that Shohin exported")
+            return source
+        source = read_model(ModelFile(file.contents, file.path))
+        digest = stored_digest([file.contents], map(file_digest, source.companions))
+        return adapters.adapted(file, source, digest)
 
     def answer(self, job: Job[Answer], target: Target, budget: Budget | None) -> Answer:
         self._frugal = budget is not None

@@ -56,10 +56,10 @@ def export(model: Trainable, job: Export) -> None:
         stored = np.frombuffer(state, variable.dtype, variable.size, offset)
         contents[name] = stored.reshape(variable.shape)
         offset += stored.nbytes
-    _write(model, contents, Path(job.path), job.metadata, job.ranges)
+    write_trained(model, contents, Path(job.path), job.metadata, job.ranges)
 
 
-def _write(
+def write_trained(
     model: Trainable,
     contents: Mapping[str, Array],
     path: Path,
@@ -146,7 +146,7 @@ def find_pattern(model: Trainable, job: FindPattern, save: SaveWeights) -> Patte
                 name: probe.get(name, stored.array).transpose(stored.order)
                 for name, stored in model.tensors.items()
             }
-            for suffix in _write(model, contents, path, job.metadata, {}):
+            for suffix in write_trained(model, contents, path, job.metadata, {}):
                 written = np.asarray(map_file(destination(path, suffix)).contents)
                 files.setdefault(suffix, []).append(written)
     if any(len(pair) != 2 or len(pair[0]) != len(pair[1]) for pair in files.values()):

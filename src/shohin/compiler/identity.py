@@ -7,7 +7,7 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from io import FileIO
 from pathlib import Path
@@ -87,6 +87,16 @@ def _adapter_identity(path: Path | None) -> list[str | None]:
     if not path.exists():
         raise ModelError(f"cannot read the adapter {path}: No such file or directory")
     return [file_digest(each) for each in (sorted(path.iterdir()) if path.is_dir() else [path])]
+
+
+def stored_digest(pieces: Iterable[memoryview], companions: Iterable[str | None]) -> str:
+    """Of all a model's files. Checkpoints, adapters and C states store it, so it never changes."""
+    hasher = hashlib.sha256()
+    for piece in pieces:
+        hasher.update(piece)
+    for found in filter(None, companions):
+        hasher.update(bytes.fromhex(found))
+    return hasher.hexdigest()
 
 
 class ModelHandle:
@@ -180,10 +190,4 @@ class ModelHandle:
         return True
 
     def digest(self) -> str:
-        """Of all the model's files. Checkpoints and C states store it, so it never changes."""
-        hasher = hashlib.sha256()
-        for piece in self.pieces():
-            hasher.update(piece)
-        for found in filter(None, self.companions.values()):
-            hasher.update(bytes.fromhex(found))
-        return hasher.hexdigest()
+        return stored_digest(self.pieces(), self.companions.values())

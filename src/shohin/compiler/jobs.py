@@ -19,7 +19,7 @@ from shohin.compiler.bundles import (
     Pattern,
     TrainingBundle,
 )
-from shohin.losses import Loss
+from shohin.losses import Loss, loss_named
 from shohin.specs import OptimizerSettings, Shape
 
 Answer = TypeVar("Answer")
@@ -89,6 +89,25 @@ class Task:
     seed: int
     clip_norm: float | None = None
     from_scratch: bool = False
+
+    def as_record(self) -> dict[str, Any]:
+        """What decides which tensors are trained. Adapters store these fields by name, so a new
+        one needs a default."""
+        unused = ("loss", "optimizer", "clip_norm")
+        record = {name: value for name, value in vars(self).items() if name not in unused}
+        return record | {"loss": self.loss.name}
+
+    @staticmethod
+    def from_record(record: Mapping[str, Any]) -> Task:
+        fields: dict[str, Any] = {name: _frozen(value) for name, value in record.items()}
+        return Task(
+            **fields | {"loss": loss_named(record["loss"])}, optimizer=OptimizerSettings("sgd")
+        )
+
+
+def _frozen(value: Any) -> Any:
+    """JSON turns tuples into lists."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)

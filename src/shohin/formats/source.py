@@ -69,6 +69,7 @@ class Source(ABC):
     boundary: Boundary | None = None  # If so, `inputs` and `outputs` only carry what it lists.
     metadata: Mapping[str, str] = {}
     training: TrainingSettings | None = None
+    reads_adapters = False  # Whether the reader itself applies `Loading.adapter`.
     companions: Sequence[Path] = ()  # The other files that were read.
 
     @property

@@ -6,19 +6,30 @@ import fcntl
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from shohin import tensorfile
 from shohin.errors import CheckpointError
 from shohin.replacing import Replacement
-from shohin.training import tensorfile
-from shohin.training.tensorfile import DamagedError, Header, Tensors
+from shohin.tensorfile import DamagedError, Header, Tensors
 
 _log = logging.getLogger("shohin")
+DATA = ("the data", "the validation data")  # Keys of a run's identity.
 _OURS = re.compile(r"(checkpoint|best)-(\d+)\.safetensors(\.partial)?")
+_locks: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for lock in _locks:  # A worker that outlives its parent must not keep the folder locked.
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(frozen=True)
@@ -32,9 +43,20 @@ class Saved:
         best: dict[str, str] | None = self.header.record["best"]
         return best
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        identity: dict[str, Any] = self.header.record["identity"]
+        return identity
+
+    @property
+    def position(self) -> dict[str, Any] | None:
+        """None unless `fit` saved it."""
+        position: dict[str, Any] | None = self.header.record["position"]
+        return position
+
 
 class StateFolder:
-    """Holds the two newest checkpoints and the best weights that they name, under a lock.
+    """Holds the two newest checkpoints and the best weights that they name. Use it `locked`.
 
     No file is changed once it has its name, and none is deleted until its successor is on disk.
     """
@@ -43,21 +65,40 @@ class StateFolder:
         self.path = path
         self._best: dict[str, str] | None = None
         self._previous: set[str] = set()  # The files that make up the newest good checkpoint.
+        self._serial = 0  # Of the newest file that this object has seen or written.
+        self._lock: IO[str] | None = None
+        self.found: Saved | None = None  # By the last call of `newest`.
+
+    @contextmanager
+    def locked(self) -> Iterator[StateFolder]:
+        if self._lock is not None:
+            yield self
+            return
         with self._failing("use"):
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = (path / "lock").open("a")
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / "lock").open("a")
+        with lock:
+            _locks.add(lock)
+            with self._failing("lock"):
+                _claim(lock.fileno(), self.path)
+            self._lock = lock
             try:
-                _claim(self._lock.fileno(), path)
-            except BaseException:
-                self._lock.close()
-                raise
-            self._serial = max((serial for _, _, serial in self._files()), default=0)
+                yield self
+            finally:
+                self._lock = None
 
-    def close(self) -> None:
-        self._lock.close()
+    def is_empty(self) -> bool:
+        return not self.path.is_dir() or not self._files()
 
-    def newest(self, identity: Mapping[str, Any]) -> Saved | None:
-        """The newest sound checkpoint, which must come from a run with this identity."""
+    def _last_serial(self) -> int:
+        return max((serial for _, _, serial in self._files()), default=0)
+
+    def has_changed(self) -> bool:
+        return self._last_serial() > self._serial
+
+    def newest(self) -> Saved | None:
+        """The newest sound checkpoint."""
+        self._serial = self._last_serial()
         found, damaged = None, False
         headers: dict[str, Header] = {}
         whole = [each for each in self._files() if each[0].suffix != ".partial"]
@@ -74,7 +115,6 @@ class StateFolder:
             if kind != "checkpoint" or path.name not in headers:
                 continue
             saved = Saved(path, headers[path.name])
-            self._check_identity(saved.header.record["identity"], identity)
             best = saved.best and headers.get(saved.best["file"])
             if saved.best is None or (best and best.checksum == saved.best["checksum"]):
                 found = saved
@@ -90,6 +130,7 @@ class StateFolder:
             for path, _, _ in self._files():
                 if path.suffix == ".partial":
                     path.unlink()
+        self.found = found
         return found
 
     def load(self, saved: Saved, tensors: Tensors, names: Sequence[str]) -> None:
@@ -97,6 +138,7 @@ class StateFolder:
             tensorfile.read(file, saved.header, tensors, names)
 
     def save(self, tensors: Tensors, names: Sequence[str], record: Mapping[str, Any]) -> Path:
+        self._best = self._best if record["position"] else None
         path, _ = self._write("checkpoint", tensors, names, {**record, "best": self._best})
         keep, self._previous = self._previous, self._names(path)
         with self._failing("tidy"):
@@ -104,6 +146,10 @@ class StateFolder:
                 if old.name not in keep | self._previous:
                     old.unlink()
         return path
+
+    def forget_best(self) -> None:
+        """The next checkpoint is of a new run."""
+        self._best = None
 
     def save_best(self, tensors: Tensors, names: Sequence[str]) -> None:
         """It counts once a checkpoint names it."""
@@ -139,18 +185,25 @@ class StateFolder:
         files = [(self.path / match[0], match[1], int(match[2])) for match in matches]
         return sorted(files, key=lambda each: -each[2])
 
-    def _check_identity(self, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    def check(self, checkpoint: Saved, wanted: Mapping[str, Any], keys: Collection[str]) -> None:
+        """It must come from a run whose identity agrees with this one in these keys."""
+        saved = checkpoint.identity
         reasons = [
             "it was made for another model"
             if key == "model"
             else f"{key} was {_shown(saved.get(key))} and is now {_shown(wanted.get(key))}"
-            for key in dict.fromkeys([*wanted, *saved])
+            for key in keys
             if saved.get(key) != wanted.get(key)
         ]
+        differing = {key for key in keys if saved.get(key) != wanted.get(key)}
+        advice = "Use another folder, or delete this one to start afresh"
+        if differing <= set(DATA):
+            advice += (
+                "; or give new_data=True (--new-data) to go on from its weights with this data"
+            )
         if reasons:
             raise CheckpointError(
-                f"the state folder {self.path} is from another run: {'; '.join(reasons)}. "
-                "Use another folder, or delete this one to start afresh"
+                f"the state folder {self.path} is from another run: {'; '.join(reasons)}. {advice}"
             )
 
     @contextmanager

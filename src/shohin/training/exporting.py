@@ -5,24 +5,30 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
 
+from shohin import tensorfile
 from shohin.compiler.bundles import Pattern
 from shohin.compiler.jobs import Export, FindPattern
 from shohin.errors import InputError
 from shohin.replacing import exporting_to
+from shohin.runtime.abi import WEIGHTS
 from shohin.runtime.cache import cache_folder
 from shohin.runtime.memory import PIECE, Pages
 from shohin.specs import Array, dtype_named
+from shohin.tensorfile import ADAPTER
 from shohin.training.session import Session
 from shohin.training.state import State
 
 Ranges = dict[str, tuple[float, float]]
 
 
-def _metadata(session: Session) -> dict[str, str]:
+def metadata_of(session: Session) -> dict[str, str]:
+    if session.stored_metadata and session.feeding.trained_on is None:
+        return session.stored_metadata
     absorbed = session.main.behaviour.scores.absorbed if session.main else None
     return session.feeding.usage(absorbed).as_metadata()
 
@@ -31,7 +37,7 @@ def pattern_for(session: Session, suffix: str) -> Pattern:
     state = session.state
     if state.needs_calibration:
         return Pattern()
-    job = FindPattern(session.task, session.shapes, state.layouts, _metadata(session), suffix)
+    job = FindPattern(session.task, session.shapes, state.layouts, metadata_of(session), suffix)
     return session.compile(job)
 
 
@@ -42,20 +48,46 @@ def export(session: Session, path: Path) -> None:
         session.unload()
         _follow(pattern, state, path)
         return
-    ranges = {}
-    if state.needs_calibration:
-        if (batches := session.feeding.calibration_batches()) is None:
-            raise InputError("a quantised model is calibrated on its training data: train first")
-        ranges = calibrate(session, batches)
+    ranges = _ranges(session)
     session.unload()
     try:  # The tensors go by way of a file, as the compiler may be another process.
         with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".part") as file:
             file.writelines(state.pieces(state.trained_names))
             file.flush()
-            what = session.task, session.shapes, state.layouts, _metadata(session)
+            what = session.task, session.shapes, state.layouts, metadata_of(session)
             session.compile(Export(*what, str(path.absolute()), file.name, ranges))
     except OSError as error:
         raise InputError(f"cannot export by way of {cache_folder()}: {error.strerror}") from None
+
+
+def export_adapter(session: Session, path: Path) -> None:
+    state = session.state
+    record = {
+        "model": session.model.digest(),
+        "task": session.task.as_record(),
+        "shapes": session.shapes,
+        "orders": state.layouts,
+        "metadata": metadata_of(session),
+        "ranges": _ranges(session),
+    }
+    with exporting_to(path) as open_file:
+        tensorfile.write(open_file(""), _ByFileName(state), list(state.tensors), record, ADAPTER)
+
+
+class _ByFileName:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def tensor(self, name: str) -> AbstractContextManager[Array]:
+        return self._state.tensor(WEIGHTS + name)
+
+
+def _ranges(session: Session) -> Ranges:
+    if not session.state.needs_calibration:
+        return {}
+    if (batches := session.feeding.calibration_batches()) is None:
+        raise InputError("a quantised model is calibrated on its training data: train first")
+    return calibrate(session, batches)
 
 
 def _follow(pattern: Pattern, state: State, path: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import time
@@ -10,23 +9,22 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import IO, Any
 
-from shohin.compiler.bundles import Choices
+from shohin import tensorfile
 from shohin.data.disk import scratch_file
 from shohin.data.examples import Batch, Examples
 from shohin.data.order import Shuffle
 from shohin.errors import CheckpointError, InputError
-from shohin.training import tensorfile
-from shohin.training.checkpoints import StateFolder
+from shohin.training.checkpoints import DATA, Saved, StateFolder
 from shohin.training.evaluating import evaluate
 from shohin.training.features import repeating
 from shohin.training.feeding import Callback
 from shohin.training.interrupts import HeldSignals
+from shohin.training.keeping import STARTING_WEIGHTS, Keeper
 from shohin.training.results import Epoch, History
 from shohin.training.session import Session, Shaped
 from shohin.training.state import State
 
 _log = logging.getLogger("shohin")
-_CHECKPOINT_SECONDS = 300  # The most work lost by default; flash memory wears with every save.
 
 
 @dataclass
@@ -49,23 +47,27 @@ class Request:
     validation: Any
     epochs: int
     first_turn: int  # Of the shuffle, so that a second fit does not repeat the first one's order.
-    starting_weights: str | None  # A checksum, if they are not the file's own.
     callback: Callback | None
+    new_data: bool = False  # Whether a checkpoint on other data is gone on from, and not refused.
 
 
-def fit(session: Session, request: Request) -> History:
+def fit(session: Session, keeper: Keeper, request: Request) -> History:
     with ExitStack() as stack:
-        state = session.options.state
-        folder = None if state is None else stack.enter_context(closing(StateFolder(state)))
         feeding = session.feeding
         with session.lock:
+            folder = stack.enter_context(keeper.folder())
+            afresh = keeper.before_fit(request.new_data)
             training, held = feeding.training_data(
                 request.data, request.validation, request.callback
             )
             feeding.is_fitting = True
-        stack.callback(setattr, feeding, "is_fitting", False)
-        best = folder or stack.enter_context(closing(_BestInScratch()))
-        return _Run(session, request, training, held, folder, best).run()
+            stack.callback(setattr, feeding, "is_fitting", False)
+            best = folder or stack.enter_context(closing(_BestInScratch()))
+            run = _Run(session, keeper, request, training, held, folder, best)
+            shaped = run.start(afresh)
+            keeper.saving = run.save if folder else None
+            stack.callback(setattr, keeper, "saving", None)
+        return run.run(shaped)
 
 
 class _BestInScratch:
@@ -97,6 +99,7 @@ class _Run:
     def __init__(
         self,
         session: Session,
+        keeper: Keeper,
         request: Request,
         training: Examples,
         held: Examples | None,
@@ -107,18 +110,15 @@ class _Run:
         self._training, self._held, self._folder, self._best = training, held, folder, best
         self._steps = request.epochs * math.ceil(len(training) / self._options.batch_size)
         self._position = Position()
-        self._saved_at = time.monotonic()
+        self._keeper = keeper
         self._identity: dict[str, Any] = {}
-        self._choices: dict[str, Any] = {}
 
-    def _ready(self, choices: Choices | None = None) -> Shaped:
+    def _ready(self) -> Shaped:
         pictures = self._training.pictures or bool(self._held and self._held.pictures)
         full_batch = self._session.feeding.full_batch(self._training.shapes, pictures)
-        return self._session.ready(*full_batch, choices)
+        return self._session.ready(*full_batch)
 
-    def run(self) -> History:
-        with self._session.lock:
-            shaped = self._start()
+    def run(self, shaped: Shaped) -> History:
         position = self._position
         with ExitStack() as stack:
             signals = stack.enter_context(HeldSignals(enabled=self._folder is not None))
@@ -127,7 +127,7 @@ class _Run:
                 stack.enter_context(repeating(self._session, shaped, samples))
             while len(position.epochs) < self._request.epochs and signals.received is None:
                 if not (self._train_epoch(signals) and self._finish_epoch(signals)):
-                    self._save()
+                    self.save()
             if signals.received is not None:
                 self._emit("stopped", step=position.step, steps=self._steps)
         finished = len(position.epochs) == self._request.epochs
@@ -138,34 +138,41 @@ class _Run:
         epochs = tuple(position.epochs)
         return History(epochs=epochs, best=best, steps=position.step, finished=finished)
 
-    def _start(self) -> Shaped:
+    def _checkpoint(self, afresh: bool) -> Saved | None:
+        """The one that this run resumes from, if any."""
+        if self._folder is None:
+            return None
+        keeper, saved = self._keeper, self._folder.found
+        if keeper.set_by_hand:
+            keeper.starting_weights = None if afresh else self._session.state.checksum()
+        keeper.set_by_hand = False
+        self._identity = self._identify()
+        if saved and not afresh:
+            keys = dict.fromkeys([*self._identity, *saved.identity])
+            if keeper.steps and not keeper.starting_weights:
+                del keys[STARTING_WEIGHTS]  # Steps that came before it are in the checkpoint.
+            grown = any(saved.identity.get(key) != self._identity[key] for key in DATA)
+            if not (grown and self._request.new_data):
+                self._folder.check(saved, self._identity, keys)
+                return saved
+        self._folder.forget_best()
+        return None
+
+    def start(self, afresh: bool) -> Shaped:
         """Compile, and take up the newest checkpoint if there is one."""
-        session, training, saved, choices = self._session, self._training, None, None
-        if self._folder is not None:
-            self._identity = self._identify()
-            saved = self._folder.newest(self._identity)
+        session, training, saved = self._session, self._training, self._checkpoint(afresh)
         if saved is not None:
-            record = saved.header.record
-            epochs = [Epoch(**each) for each in record["position"]["epochs"]]
-            self._position = Position(**{**record["position"], "epochs": epochs})
+            assert saved.position is not None
+            epochs = [Epoch(**each) for each in saved.position["epochs"]]
+            self._position = Position(**{**saved.position, "epochs": epochs})
             if self._position.step > self._steps:
                 raise CheckpointError(
                     f"{saved.path} is already past epoch {self._request.epochs}; ask for "
                     f"{len(epochs) + bool(self._position.sample)} or more, or use another folder"
                 )
-            if record["memory"] == self._options.memory:
-                choices = Choices(**record["choices"]["step"])
-            else:
-                _log.warning("the memory budget has changed, so rounding may differ from here on")
-            orders = record["choices"]["orders"]
-            session.restart({name: tuple(order) for name, order in orders.items()})
+            self._keeper.lay_out(saved)
         self._emit("compiling")
-        shaped, feeding = self._ready(choices), session.feeding
-        self._choices = {
-            "shapes": shaped.shapes,
-            "step": asdict(shaped.bundle.choices),
-            "orders": session.state.layouts,
-        }
+        shaped, feeding = self._ready(), session.feeding
         if saved is not None and self._folder is not None:
             self._folder.load(saved, session.state, session.state.names)
         feeding.note_training(training, self._held)
@@ -183,20 +190,15 @@ class _Run:
         return shaped
 
     def _identify(self) -> dict[str, Any]:
-        session = self._session
-        feed = session.feeding.feeds[0]
-        identity = {
-            "model": session.model.digest(),
-            "the starting weights": self._request.starting_weights,
-            **self._options.identity(),
-            "classes": session.feeding.classes,
-            "the class names": session.feeding.class_names,
-            "normalize": [feed.preprocessing.mean, feed.preprocessing.deviation],
-            "the data": self._training.digest,
-            "the validation data": self._held.digest if self._held else None,
-        }
-        as_stored: dict[str, Any] = json.loads(json.dumps(identity))
-        return as_stored
+        feed = self._session.feeding.feeds[0]
+        return self._keeper.identity(
+            {
+                STARTING_WEIGHTS: self._keeper.starting_weights,
+                "normalize": [feed.preprocessing.mean, feed.preprocessing.deviation],
+                "the data": self._training.digest,
+                "the validation data": self._held.digest if self._held else None,
+            }
+        )
 
     def _train_epoch(self, signals: HeldSignals) -> bool:
         """False if a signal came first."""
@@ -207,24 +209,24 @@ class _Run:
         buffers = self._session.feeding.buffers
         for batch in training.batches(options.batch_size, buffers, order, position.sample):
             rate = options.rate * options.schedule.scale(position.step, self._steps)
-            began = time.perf_counter()
-            try:
-                with self._session.lock:
+            with self._session.lock:  # So that a save from another thread finds the two agreeing.
+                began = time.perf_counter()
+                try:
                     self._ready()
                     measured = self._session.step(batch.inputs, batch.labels, rate)
-            except InputError as error:
-                raise self._failure(error, batch) from None
-            ended = time.perf_counter()
-            position.step += 1
-            position.sample += len(batch.indices)
-            position.loss_sum += measured.loss * measured.count
-            position.count += measured.count
-            if measured.correct is not None:
-                position.correct = (position.correct or 0) + measured.correct
-            position.seconds += ended - clock
+                except InputError as error:
+                    raise self._failure(error, batch) from None
+                ended = time.perf_counter()
+                position.step += 1
+                position.sample += len(batch.indices)
+                position.loss_sum += measured.loss * measured.count
+                position.count += measured.count
+                if measured.correct is not None:
+                    position.correct = (position.correct or 0) + measured.correct
+                position.seconds += ended - clock
             clock = ended
-            if position.sample < len(training) and self._is_due():
-                self._save()
+            if position.sample < len(training) and self._keeper.is_due(position.step):
+                self.save()
             self._emit(
                 "step",
                 epoch=len(position.epochs) + 1,
@@ -259,45 +261,44 @@ class _Run:
             validation_accuracy=result.accuracy if result else None,
             seconds=position.seconds + time.perf_counter() - began,
         )
-        if result is not None and (
-            position.best is None or _merit(epoch) > _merit(position.epochs[position.best - 1])
-        ):
-            with self._session.lock:
+        if result is not None and not math.isfinite(result.loss):
+            _log.warning(
+                "the validation loss is %s in epoch %d, so it cannot choose the best epoch; look "
+                "for extreme values in the validation data",
+                *(result.loss, epoch.number),
+            )
+        with self._session.lock:
+            best = position.best and position.epochs[position.best - 1]
+            if result is not None and (not best or _merit(epoch) > _merit(best)):
                 self._best.save_best(self._session.state, self._session.state.trained_names)
-            position.best = epoch.number
-        position.epochs.append(epoch)
-        position.sample = position.count = 0
-        position.loss_sum = position.seconds = 0.0
-        position.correct = None
-        self._save()
+                position.best = epoch.number
+            position.epochs.append(epoch)
+            position.sample = position.count = 0
+            position.loss_sum = position.seconds = 0.0
+            position.correct = None
+        self.save()
         figures = asdict(epoch)
         self._emit("epoch", epoch=figures.pop("number"), epochs=self._request.epochs, **figures)
         return True
 
-    def _is_due(self) -> bool:
-        if self._options.checkpoint_every is not None:
-            return self._position.step % self._options.checkpoint_every == 0
-        return time.monotonic() - self._saved_at >= _CHECKPOINT_SECONDS
-
-    def _save(self) -> None:
+    def save(self) -> None:
         if self._folder is None:
             return
-        record = {
-            "identity": self._identity,
-            "position": asdict(self._position),
-            "memory": self._options.memory,
-            "choices": self._choices,
-        }
         with self._session.lock:
-            path = self._folder.save(self._session.state, self._session.state.names, record)
-        self._saved_at = time.monotonic()
+            position, finished = self._position, len(self._position.epochs) == self._request.epochs
+            record = {
+                "identity": self._identity,
+                "position": asdict(position),
+                "finished": finished,
+            }
+            path = self._keeper.save(record)
         self._emit("checkpoint", step=self._position.step, path=str(path))
 
     def _failure(self, error: InputError, batch: Batch) -> InputError:
         """A refused step changes nothing, so what is saved here is the last good state."""
         position = self._position
         if position.step:
-            self._save()
+            self.save()
         first = self._training.records.place(batch.indices[0])
         return InputError(
             f"stopped at step {position.step + 1}, in epoch {len(position.epochs) + 1}, "
@@ -309,8 +310,9 @@ class _Run:
             self._request.callback({"event": event, **fields})
 
 
-def _merit(epoch: Epoch) -> tuple[float, float]:
-    loss = epoch.validation_loss
+def _merit(epoch: Epoch) -> tuple[bool, float, float]:
+    """Among epochs whose loss is not finite, and whose accuracy is equal, the latest is best."""
+    loss, accuracy = epoch.validation_loss, epoch.validation_accuracy or 0.0
     if loss is None or not math.isfinite(loss):
-        return (-math.inf, -math.inf)
-    return (epoch.validation_accuracy or 0.0, -loss)
+        return False, accuracy, epoch.number
+    return True, accuracy, -loss

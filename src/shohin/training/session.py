@@ -83,6 +83,9 @@ class Session:
         self.budget: Budget | None = None
         self.main = None
         self._shaped.clear()
+        self._runs: dict[tuple[Shape, ...], TrainingBundle] = {}
+        self.settled: dict[tuple[Shape, ...], Choices] = {}  # By a checkpoint, for its shapes.
+        self.stored_metadata: dict[str, str] | None = None  # What its export would have recorded.
 
     # Steps.
 
@@ -136,6 +139,31 @@ class Session:
                 "trainer's are lost; start again from the last checkpoint"
             )
 
+    def infer(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """The model's outputs, with the weights as they are now."""
+        shapes = tuple(array.shape for array in inputs)
+        if shapes not in self._runs:
+            for spec, shape in zip(self.description.inputs, shapes, strict=True):
+                checking.check_shape(spec, shape)
+            job = replace(self.job(shapes), programs=("run",))
+            if self.main:  # So that the state stays where the steps want it.
+                lean = Choices(winograd=self.main.bundle.choices.winograd)
+                job = job.like(self.main.bundle, "run", choices=lean)
+            if len(self._runs) >= _KEPT_SHAPES:
+                self._runs.clear()
+                self.unload()
+            self._adopt(bundle := self.compile(job))
+            self._runs[shapes] = bundle
+        first = self.description.state.items()
+        self._workspace.start_variables(
+            {n: f for n, f in first if n not in self._workspace.variables}
+        )
+        executable = self.executable(self._runs[shapes], "run")
+        for port, array in zip(executable.inputs, inputs, strict=True):
+            port[...] = array
+        self.run(executable)
+        return {name: array.copy() for name, array in executable.ports("output").items()}
+
     def profile(self, shaped: Shaped, repeats: int) -> list[StepTime]:
         """Each kernel's time in a step on zeros. Its loss is made NaN, so it changes nothing."""
         executable, runs = self.executable(shaped.bundle, "step"), []
@@ -148,19 +176,13 @@ class Session:
 
     # Bundles.
 
-    def ready(self, shapes: Sequence[Shape], data: int, choices: Choices | None = None) -> Shaped:
-        """Plan and compile for full batches of these shapes, leaving `data` bytes to load them.
-
-        `choices` are a checkpoint's. They are kept unless they no longer fit.
-        """
+    def ready(self, shapes: Sequence[Shape], data: int) -> Shaped:
+        """Plan and compile for full batches of these shapes, leaving `data` bytes to load them."""
         self._follow_classes()
         data += self.spare
         if self.budget is None or data > self.budget.data:
             self._measure(data)
         shapes = tuple(tuple(map(int, each)) for each in shapes)
-        if choices is not None:
-            with contextlib.suppress(MemoryBudgetError, UnsupportedError):
-                self._shaped[shapes] = self._plan(shapes, choices)
         self.main = self._for_shapes(shapes)
         if not self._warned:
             self._warned = True
@@ -175,6 +197,9 @@ class Session:
         return self._for_shapes(main.shapes if padded else shapes)
 
     def _for_shapes(self, shapes: tuple[Shape, ...]) -> Shaped:
+        if shapes in self.settled and shapes not in self._shaped:
+            with contextlib.suppress(MemoryBudgetError, UnsupportedError):  # Going on matters more.
+                self._shaped[shapes] = self._plan(shapes, self.settled[shapes])
         known = shapes in self._shaped
         self._shaped[shapes] = self._shaped.pop(shapes) if known else self._plan(shapes, None)
         if len(self._shaped) > _KEPT_SHAPES:
@@ -252,6 +277,7 @@ class Session:
                 pageable = ~Paging.FROZEN if self.disk() else pageable
                 pageable |= Paging.FROZEN if all(map(is_on_disk, cache.shelves())) else pageable
                 self._shaped.clear()
+                self._runs.clear()
             total = self.options.memory or 0
             self.budget = Budget(total, interpreter + _HEADROOM, data, pageable, _NOISE)
         self.budget = replace(self.budget, data=data)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shohin import checking
 from shohin.compiler.client import described
 from shohin.compiler.identity import ModelHandle
 from shohin.data.examples import BatchBuffers
@@ -19,6 +20,7 @@ from shohin.losses import loss_named
 from shohin.sizes import parse_size
 from shohin.specs import Array, TrainingSettings
 from shohin.training import evaluating, exporting, fitting
+from shohin.training.keeping import Keeper
 from shohin.training.optimizers import SGD, Adam, default_optimizer, optimizer_settings
 from shohin.training.options import (
     Options,
@@ -51,7 +53,7 @@ class Trainer:
         train: "all" (the default), "head", "last:N", "bias", "lora:RANK", or a list of name globs.
         classes: Replace the classifier with a new one of this size.
         memory: A cap on the memory of this process and its compilers, such as "128MiB".
-        state: A folder for checkpoints. An interrupted `fit` resumes from it.
+        state: A folder for checkpoints. A new Trainer goes on from what it holds.
         shapes: Shapes by input name, for free dimensions. Otherwise the data decides them.
         threads: How many to compute on; by default, one for each processor.
         seed: Decides shuffling, dropout and new weights.
@@ -136,10 +138,8 @@ class Trainer:
         self._open_session: Session | None = Session(handle, description, options)
         self._fitting = threading.RLock()  # A fit takes the session's lock step by step.
         self._default_epochs = own.epochs or 3
-        self._steps = 0  # Taken by `step`.
+        self._keeper = Keeper(self._open_session)
         self._epochs = 0  # Taken by `fit`.
-        self._edited = False  # Whether the weights have changed outside `fit` since it last ran.
-        self._starting_weights: str | None = None
 
     @property
     def _session(self) -> Session:
@@ -151,6 +151,13 @@ class Trainer:
     def _locked(self) -> Iterator[Session]:
         with self._session.lock:
             yield self._session
+
+    @contextmanager
+    def _trained(self) -> Iterator[Session]:
+        """The same, with what the state folder holds."""
+        with self._locked() as session:
+            self._keeper.take_up()
+            yield session
 
     def _batch(self, x: Any, y: Any) -> tuple[list[Array], Array | None]:
         """A caller's own batch, converted, with the session made ready for it."""
@@ -164,31 +171,46 @@ class Trainer:
 
         `x` is as for `Model.run`. A batch of more than `batch_size` gets a plan of its own.
         """
-        with self._locked() as session:
-            rate = session.options.rate * session.options.schedule.scale(self._steps, None)
+        with self._trained() as session:
+            rate = session.options.rate * session.options.schedule.scale(self._keeper.steps, None)
             inputs, labels = self._batch(x, y)
             loss = session.step(inputs, labels, rate).loss
             if session.state.needs_calibration:
                 session.feeding.note_calibration(inputs)
-            self._steps += 1
-            self._edited = True
+            self._keeper.note_change(by_hand=False)
+            if self._keeper.is_due(self._keeper.steps):
+                self.save()
             return loss
 
     def gradients(self, x: Any, y: Any = None) -> dict[str, Array]:
         """The loss's gradients, with the file's names and layouts. Nothing is updated."""
-        with self._locked() as session:
+        with self._trained() as session:
             return session.gradients(*self._batch(x, y))
 
     def weights(self) -> dict[str, Array]:
         """Copies of the trained weights, with the file's names and layouts."""
-        with self._locked() as session:
+        with self._trained() as session:
             return session.state.weights()
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Put back some or all of what `weights` gave."""
         with self._locked() as session:
+            self._keeper.take_up(to_set_weights=True)
             session.state.set_weights(weights)
-            session.feeding.changed = self._edited = True
+            session.feeding.changed = True
+            self._keeper.note_change(by_hand=True)
+
+    def run(self, x: Any) -> dict[str, Array]:
+        """As `Model.run`, with the weights as they are now."""
+        with self._trained() as session:
+            specs = session.description.inputs
+            named = checking.by_name(x, specs)
+            return session.infer([checking.with_type(spec, named[spec.name]) for spec in specs])
+
+    def save(self) -> None:
+        """Write a checkpoint to the state folder now."""
+        with self._trained():
+            self._keeper.save_now()
 
     def fit(
         self,
@@ -197,32 +219,29 @@ class Trainer:
         validation: Any = None,
         *,
         callback: Callable[[dict[str, Any]], object] | None = None,
+        new_data: bool = False,
     ) -> History:
         """Train for `epochs` passes (3 by default) over (x, y), a path or an indexable data set.
 
         `validation` is more such data, or a fraction to hold out; 0 ignores a val folder. With
         validation, the trainer ends with the best epoch's weights. With a state folder, `epochs`
         counts those that it already holds, and Ctrl-C or SIGTERM takes effect after a save.
-        `callback` is given a dict for each event, such as a step or an epoch.
+        `callback` is given a dict for each event, such as a step or an epoch. With `new_data`, a
+        state from other data is not refused: its weights train for `epochs` on this data.
         """
         if getattr(epochs, "ndim", 0):
             raise InputError("the labels go with the inputs, in one pair: fit((x, y))")
         epochs = whole_number("epochs", self._default_epochs if epochs is None else epochs, 1)
         with self._fitting:
-            with self._locked() as session:
-                resumable = session.options.state is not None
-                if resumable and self._edited:
-                    self._starting_weights = session.state.checksum()
-                self._edited = False
-            turn, starting = 0 if resumable else self._epochs, self._starting_weights
-            request = fitting.Request(data, validation, epochs, turn, starting, callback)
-            history = fitting.fit(session, request)
+            turn = self._epochs if self._session.options.state is None else 0
+            request = fitting.Request(data, validation, epochs, turn, callback, bool(new_data))
+            history = fitting.fit(self._session, self._keeper, request)
             self._epochs += len(history.epochs)
         return history
 
     def evaluate(self, data: Any) -> Evaluation:
         """The loss and accuracy on data of any kind that `fit` takes."""
-        with self._locked() as session:
+        with self._trained() as session:
             feeding = session.feeding
             buffers = BatchBuffers() if feeding.is_fitting else feeding.buffers
             result = evaluating.evaluate(session, feeding.evaluation_data(data), buffers)
@@ -276,18 +295,26 @@ class Trainer:
     @property
     def class_names(self) -> tuple[str, ...] | None:
         """By class number, once the data or the model's metadata has named them."""
-        return self._session.feeding.class_names
+        with self._trained() as session:
+            return session.feeding.class_names
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model in its own format with the new weights, atomically."""
-        with self._locked() as session:
+        with self._trained() as session:
             exporting.export(session, Path(path))
 
+    def export_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Write only what training changed, for `load(model, adapter=path)`."""
+        with self._trained() as session:
+            exporting.export_adapter(session, Path(path))
+
     def close(self) -> None:
-        """Free the trainer's memory now. Leaving a `with` block does the same."""
+        """Save steps that are unsaved, and free the memory. Leaving a `with` block does so too."""
         with self._fitting:
             if (session := self._open_session) is not None:
                 with session.lock:
+                    if self._keeper.unsaved and session.options.state:
+                        self.save()
                     self._open_session = None
                     session.restart()
 

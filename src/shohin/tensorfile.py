@@ -1,7 +1,7 @@
 """Safetensors files with a checksum, streamed one tensor at a time.
 
-The safetensors library wants all tensors at once to write, and maps the whole file to read.
-Either would double the resident state, so the format is written here, and tested against it.
+The safetensors library wants all tensors at once to write, which a paged state has no room for,
+and cannot put the checksum first. So the format is written here, and tested against the library.
 
 The metadata has "checksum" first, then "format", "version" and "record" (JSON). The checksum is
 the CRC-32 of the tensors' bytes followed by the header, with the checksum's own digits as zeros.
@@ -17,6 +17,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -25,7 +26,7 @@ from shohin.errors import CheckpointError
 from shohin.specs import Array
 
 VERSION = 1
-_FORMAT = "shohin-checkpoint"
+CHECKPOINT, ADAPTER = "shohin-checkpoint", "shohin-adapter"
 _OPENING = b'{"__metadata__":{"checksum":"'
 _BLANK = b"00000000"
 _ENTRY_ROOM = 200  # Beside its name: a type, two offsets and a shape of up to eight axes.
@@ -49,11 +50,17 @@ class Header:
     start: int  # Of the tensors' bytes.
 
 
-def write(file: IO[bytes], tensors: Tensors, names: Sequence[str], record: dict[str, Any]) -> str:
+def write(
+    file: IO[bytes],
+    tensors: Tensors,
+    names: Sequence[str],
+    record: dict[str, Any],
+    kind: str = CHECKPOINT,
+) -> str:
     """Fill an empty file, and return its checksum."""
     metadata = {
         "checksum": _BLANK.decode(),
-        "format": _FORMAT,
+        "format": kind,
         "version": str(VERSION),
         "record": json.dumps(record),
     }
@@ -78,7 +85,7 @@ def write(file: IO[bytes], tensors: Tensors, names: Sequence[str], record: dict[
     return digits
 
 
-def verify(file: IO[bytes]) -> Header:
+def verify(file: IO[bytes], kind: str = CHECKPOINT) -> Header:
     """Read the whole file, and return its header if nothing in it has changed."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
@@ -86,7 +93,7 @@ def verify(file: IO[bytes]) -> Header:
     if size < 8 + length or length > _HEADER_LIMIT:
         raise DamagedError("it is cut short")
     if file.read(len(_OPENING)) != _OPENING or length < len(_OPENING) + len(_BLANK):
-        raise DamagedError("its header is not a checkpoint's")
+        raise DamagedError(f"its header is not that of a {kind}")
     digits = file.read(len(_BLANK))
     text = _OPENING + _BLANK + file.read(length - len(_OPENING) - len(_BLANK))
     checksum = 0
@@ -96,12 +103,19 @@ def verify(file: IO[bytes]) -> Header:
         raise DamagedError("its checksum does not match")
     entries = json.loads(text)
     metadata = entries.pop("__metadata__")
+    if metadata["format"] != kind:
+        raise DamagedError(f"it is a {metadata['format']}, not a {kind}")
     if int(metadata["version"]) > VERSION:
         raise CheckpointError(
-            f"{file.name} was written by a newer Shohin (checkpoint version "
-            f"{metadata['version']}); upgrade, or use another state folder"
+            f"{file.name} was written by a newer Shohin ({kind} version {metadata['version']}); "
+            "upgrade to use it"
         )
     return Header(json.loads(metadata["record"]), entries, digits.decode(), 8 + length)
+
+
+def is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8 + len(_OPENING))[8:] == _OPENING
 
 
 def read(file: IO[bytes], header: Header, tensors: Tensors, names: Sequence[str]) -> None:
