@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from shohin.errors import ModelError
+from dataclasses import replace
+
+from shohin.errors import InputError, ModelError
 from shohin.formats import gguf, nntrainer, onnx, openvino, tflite
 from shohin.formats.files import ModelFile
 from shohin.formats.source import Source
@@ -13,11 +15,16 @@ _EXPECTED = "expected an ONNX, TFLite, Circle, nnpackage, OpenVINO IR, NNTrainer
 
 def read_model(file: ModelFile) -> Source:
     try:
-        return _read(file)
+        source = _read(file)
     except ModelError:
         if file.path is not None and (kind := kind_by_name(file.path)):
             raise ModelError(f"{file.name} is {kind}") from None
         raise
+    if file.loading.signature is not None and not tflite.has_signatures(file.contents):
+        raise InputError(f"only TFLite and Circle files have signatures, not {source.format}")
+    if file.loading.any_shapes:
+        source.inputs = [replace(spec, shape=None) for spec in source.inputs]
+    return source
 
 
 def _read(file: ModelFile) -> Source:
