@@ -20,6 +20,7 @@ from shohin.formats.tflite.storage import decode, integer_range
 from shohin.formats.tflite.tensor_lists import with_row_updates
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, INT32, INT64, is_float
+from shohin.ir.quantized import widen_weights
 from shohin.ir.shapes import require
 
 
@@ -142,7 +143,7 @@ class Frame:
         if as_it_is:
             return self.value(index)
         value = real(self.value(index), self.tensors[index]) if is_weight else self.real(index)
-        return ops.widen(value) if is_float(value.dtype) else value
+        return widen_weights(value) if is_float(value.dtype) else value
 
     def _stays_raw(self, operator: Operator, definition: Definition) -> bool:
         """Whether an operator that no trained weight reaches works on raw integers."""
