@@ -57,7 +57,7 @@ class Planned:
 
 def _placed(steps: Schedule) -> arena.Arena:
     placed = arena.place(steps)
-    checker.check(steps, placed.address, placed.size)
+    checker.check_call(steps, placed)
     return placed
 
 
