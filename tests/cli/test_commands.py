@@ -190,13 +190,16 @@ def test_the_report_is_one_page_and_escapes_names(tmp_path):
     page = Path("report.html").read_text()
     assert re.findall("<h2>(.*?)</h2>", page) == [
         "Learning",
+        "Recall by class",
         "Confusion",
         "Memory",
         "Time by layer",
     ]
     assert "&lt;img src=x&gt;" in page
     assert "Budget, 65536.0 MiB" in page
-    assert "The arena alone" in page
+    assert "during a step, enlarged" in page
+    assert page.count(">Best epoch</text>") == 2
+    assert not re.search("arena|kernel", page, re.IGNORECASE)
     assert not re.search("<img|<script|<link|http|url", page)
     assert sum(map(int, re.findall(r'\)">(\d+)</td>', page))) == 6
 

@@ -168,8 +168,8 @@ def curves(
     return f"<div>{frame.draw(marks, up, 'Epoch', up)}{_legend(shown)}</div>"
 
 
-def bars(rows: Sequence[tuple[str, float]], shown: Callable[[float], str]) -> str:
-    longest = max((amount for _, amount in rows), default=0) or 1
+def bars(rows: Sequence[tuple[str, float]], shown: Callable[[float], str], full: float = 0) -> str:
+    longest = full or max((amount for _, amount in rows), default=0) or 1
     lines = (
         f"<tr><th>{_text(name)}</th><td>{shown(amount)}</td>"
         f'<td class="bar"><div style="width:{100 * amount / longest:.1f}%"></div></td></tr>'

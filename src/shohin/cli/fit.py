@@ -28,6 +28,8 @@ def fit(
     overwrite: bool,
     epochs: int | None,
     patience: int | None,
+    new_data: bool,
+    save_adapter: Path | None,
     val: str | None,
     labels: Path | None,
     report: Path | None,
@@ -55,22 +57,25 @@ def fit(
         if own.test_data is not None:
             test_data = own_data(model, own.test_data)
         settings["from_scratch"] |= own.restarts
-    outputs = [output] if output else own_destinations(model, own, overwrite)
+    outputs = (
+        [output] if output else [] if save_adapter else own_destinations(model, own, overwrite)
+    )
     for path in outputs:
         if path.is_dir() and not model.is_dir():
             raise click.BadParameter(f"{path} is a folder", param_hint="-o")
         paths.check_export(path, description.format)
     # The export may replace the model, since it does so only once it is whole.
     paths.check_outputs(
-        [*outputs, report], [data, labels, val, test_data, settings["state"], settings["tokenizer"]]
+        [*outputs, save_adapter, report],
+        [data, labels, val, test_data, settings["state"], settings["tokenizer"]],
     )
-    paths.check_outputs([report], [model])
+    paths.check_outputs([save_adapter, report], [model])
     samples, validation = options.data_and_validation(data, labels, val)
     if own.save_paths and not as_json:
         fresh = own.untrained or settings["from_scratch"]
         say("Starting from " + ("scratch" if fresh else f"the weights in {own.save_paths[0]}"))
     progress = Progress(as_json)
-    weights_alone = output is None or (own.save_paths and output.suffix.lower() == ".bin")
+    weights_alone = output.suffix.lower() == ".bin" and own.save_paths if output else outputs
 
     def follow(event: dict[str, Any]) -> None:
         if event["event"] == "start" and event["new_classifier"] and weights_alone:
@@ -79,10 +84,15 @@ def fit(
 
     with _unwinding_on_sigterm(), progress.bar, options.make_trainer(model, **settings) as trainer:
         progress.bar.wait("Reading the data")
-        history = trainer.fit(samples, epochs, validation, callback=follow)
+        history = trainer.fit(
+            samples, epochs, validation, patience=patience, new_data=new_data, callback=follow
+        )
         progress.bar.wait("Exporting")
         for path in outputs:
             trainer.export(path)
+        if save_adapter is not None:
+            trainer.export_adapter(save_adapter)
+            outputs.append(save_adapter)
         tested = None if test_data is None else trainer.evaluate(test_data)
         if report is not None:
             from shohin.cli.report import write_fit_report

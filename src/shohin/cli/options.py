@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,15 @@ def _parse_shapes(
             raise click.BadParameter(f"{text!r} is not a shape such as input=1,3,224,224")
         shapes.append((name or None, tuple(map(int, re.split("[,x]", extents)))))
     return shapes
+
+
+def _parse_weights(context: object, option: object, text: str | None) -> str | list[float] | None:
+    if text is None or text.lower() == "balanced":
+        return text and text.lower()
+    try:
+        return [float(weight) for weight in text.strip("[] ").split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is neither balanced nor a list such as 1,5,2") from None
 
 
 model_argument = click.argument("model", type=PATH)
@@ -67,6 +77,12 @@ _TRAINING_OPTIONS = [
     model_argument,
     click.argument("data", type=PATH, required=False),
     click.option("-o", "--output", type=PATH, help="The model that fit writes."),
+    click.option(
+        "--save-adapter",
+        type=NEW_FILE,
+        metavar="FILE",
+        help="Write only what changed, for run --adapter. Then -o may be left out.",
+    ),
     click.option("--overwrite", is_flag=True, help="With no -o, replace an INI file's weights."),
     click.option("--epochs", type=COUNT, metavar="N", help="Passes over the data.  [default: 3]"),
     click.option(
@@ -83,7 +99,27 @@ _TRAINING_OPTIONS = [
     ),
     click.option("--classes", type=COUNT, metavar="N", help="Make a new classifier of N classes."),
     click.option(
-        "--loss", metavar="LOSS", help="cross_entropy (the default), mse, bce or output:NAME."
+        "--add-classes", is_flag=True, help="Keep the model's classes, and add the data's."
+    ),
+    click.option("--add-head", is_flag=True, help="Put a classifier on a model that has none."),
+    click.option(
+        "--loss",
+        metavar="LOSS",
+        help="cross_entropy (the default), mse, bce, ctc, reconstruct, output:NAME, a function as "
+        "FILE.py:NAME, or one for each output as in kind=cross_entropy,box=mse.",
+    ),
+    click.option(
+        "--class-weights",
+        callback=_parse_weights,
+        metavar="HOW",
+        help="balanced, or a weight for each class, with commas.",
+    ),
+    click.option("--label-smoothing", type=float, metavar="X", help="From 0 to 1.  [default: 0]"),
+    click.option(
+        "--ignore-label",
+        type=int,
+        metavar="N",
+        help="Leave pixels or tokens with this label out of the loss.  [default: -100]",
     ),
     click.option(
         "--optimizer", type=click.Choice(["sgd", "adam", "adamw"]), help="[default: adamw]"
@@ -139,6 +175,11 @@ _TRAINING_OPTIONS = [
     click.option("--memory", metavar="SIZE", help="Cap peak resident memory, such as 128MiB."),
     click.option("--state", type=PATH, metavar="DIR", help="Save checkpoints here, and resume."),
     click.option(
+        "--new-data",
+        is_flag=True,
+        help="Go on from the state's weights though the data has changed.",
+    ),
+    click.option(
         "--checkpoint-every",
         type=COUNT,
         metavar="STEPS",
@@ -175,9 +216,49 @@ def parse_train(text: str | None) -> str | list[str] | None:
     return [glob.strip() for glob in text.split(",")]
 
 
+def parse_loss(text: str | None) -> Any:
+    """A name as it is, a function from a file, or a dict of names by output."""
+    file, _, name = (text or "").rpartition(":")
+    if file.endswith(".py"):
+        return _function_in(Path(file), name)
+    if text is not None and text.endswith(".py"):
+        raise InputError(f"--loss needs the function's name too, as in {text}:my_loss")
+    if text is None or "=" not in text or text.startswith("output:"):
+        return text
+    pairs = [part.rpartition("=") for part in text.split(",")]
+    losses = {output.strip(): loss.strip() for output, _, loss in pairs}
+    if "" in losses or len(losses) < len(pairs):
+        raise InputError(f"--loss is {text!r}; expected each output once, as in kind=bce,box=mse")
+    return losses
+
+
+def _function_in(path: Path, name: str) -> Callable[..., Any]:
+    """The file runs as a module would, and may import those beside it."""
+    import importlib.util
+    import traceback
+
+    if not path.is_file():
+        raise InputError(f"--loss names {path}, and there is no such file")
+    spec = importlib.util.spec_from_file_location(f"shohin_loss_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.absolute().parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == spec.origin]
+        raise InputError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise InputError(f"{path} has no function {name!r}")
+    return function
+
+
 def make_trainer(
     model: Path,
     *,
+    loss: str | None,
     train: str | None,
     optimizer: str | None,
     lr: float | None,
@@ -203,8 +284,8 @@ def make_trainer(
     flags: dict[str, Any] = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
     chosen = replace(chosen, **{name: flag for name, flag in flags.items() if flag is not None})
     named = named_shapes(shapes, description.inputs)
-    given = {name: flag for name, flag in others.items() if flag is not None}
-    return Trainer(model, optimizer=chosen, train=part, shapes=named, **given)
+    given = {name: flag for name, flag in others.items() if flag is not None and flag is not False}
+    return Trainer(model, parse_loss(loss), optimizer=chosen, train=part, shapes=named, **given)
 
 
 def data_and_validation(data: Path | None, labels: Path | None, val: str | None) -> tuple[Any, Any]:

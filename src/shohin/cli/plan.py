@@ -28,7 +28,14 @@ def plan(
     It takes any command line of fit, and trains nothing. With DATA, it checks every sample, and
     plans for that data's classes and shapes.
     """
-    for name in ("output", "overwrite", "epochs", "patience"):  # They change nothing in a plan.
+    for name in (
+        "output",
+        "overwrite",
+        "epochs",
+        "patience",
+        "new_data",
+        "save_adapter",
+    ):  # They change nothing in a plan.
         del settings[name]
     paths.check_model_comes_first(model, [data])
     paths.check_outputs([report], [model, data, labels, val])

@@ -144,7 +144,7 @@ class Progress:
     def _announce(self, kind: str, event: dict[str, Any]) -> None:
         if kind == "start":
             say(_opening(event))
-            if event.get("sound"):
+            if event["sound"]:
                 say(f"Each sound is taken as {event['sound']}")
             if event["resumed_from"]:
                 say(f"Resumed at step {event['step']} of {event['steps']}: {event['resumed_from']}")

@@ -22,11 +22,20 @@ from shohin.training.trainer import Trainer, session_of
 _MOST_LAYERS = 25
 _MOST_CLASSES = 20  # As many columns as the page is wide.
 _VISIBLE_SHARE = 0.2  # An arena smaller than this share of the chart gets a second one.
+_KINDS = {
+    "weights": "the model itself",
+    "optimiser": "what it remembers of earlier steps",
+    "activations": "each layer's results",
+    "gradients": "how each weight and result should change",
+    "scratch": "working space",
+    "data": "the batch, and room to read it",
+    "interpreter": "Python, its libraries and the compiled code",
+}
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 920px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.6em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin: 2em 0 .3em }
-p { margin: .3em 0 } pre, .wide { overflow-x: auto } pre { font-size: 13px }
+p { margin: .3em 0 } .wide { overflow-x: auto }
 dl { display: flex; flex-wrap: wrap; gap: .8em 2.5em } dt { opacity: .7; font-size: 13px }
 dd { margin: 0; font-size: 1.3em }
 svg { width: 100%; display: block } text { font-size: 12px; fill: currentColor }
@@ -64,6 +73,8 @@ def write_fit_report(
     figures = [(f"{part.capitalize()} loss", loss_text(result.loss))]
     if result.accuracy is not None:
         figures.insert(0, (f"{part.capitalize()} accuracy", f"{result.accuracy:.1%}"))
+    if result.mean_iou is not None:
+        figures.insert(0, ("Mean IoU", f"{result.mean_iou:.1%}"))
     if history.best is not None:
         figures.append(("Best epoch", f"{history.best.number} of {len(history.epochs)}"))
     if progress.step_seconds is not None:
@@ -72,6 +83,7 @@ def write_fit_report(
     sections = [
         _facts(plan, figures),
         _curves(history, progress.curve),
+        _classes(result, part),
         _confusion(result, trainer.class_names, part),
         _memory(plan),
         _layers(trainer.profile()),
@@ -100,11 +112,36 @@ def _memory(plan: Plan) -> str:
     steady = {kind: size for kind, size in plan.by_kind.items() if kind not in plan.timeline}
     layers = {kind: [size] * count for kind, size in reversed(steady.items())} | plan.timeline
     limits = {"Predicted peak": plan.peak} | ({"Budget": plan.budget} if plan.budget else {})
-    across = "Kernels of one training step, in running order"
+    across = "Operations of one training step, in order"
     chart = charts.stacked(layers, limits, across)
     if plan.arena < _VISIBLE_SHARE * max(limits.values()):
-        chart += f"<p>The arena alone:</p>{charts.stacked(plan.timeline, {}, across)}"
-    return f"<h2>Memory</h2>{chart}<pre>{escape(str(plan))}</pre>"
+        chart += "<p>The part that changes during a step, enlarged:</p>"
+        chart += charts.stacked(plan.timeline, {}, across)
+    rows = [
+        (f"{kind.capitalize()}: {_KINDS[kind]}" if kind in _KINDS else kind, size)
+        for kind, size in plan.by_kind.items()
+    ]
+    table = charts.bars(rows, lambda size: format_size(int(size)))
+    return f"<h2>Memory</h2>{chart}<p>At the peak:</p>{table}<p>{escape(_savings(plan))}</p>"
+
+
+def _savings(plan: Plan) -> str:
+    """What was done to fit the budget, and what it costs."""
+    means = [
+        f"works on {plan.micro_batch} of a batch's {plan.batch_size} samples at a time"
+        * (plan.micro_batch < plan.batch_size),
+        "uses slower methods that need less memory" * plan.lean_algorithms,
+        "computes some results twice instead of keeping them" * (plan.recomputed_segments > 1),
+        f"keeps these on disk until they are needed: {', '.join(plan.paged_kinds)}"
+        * bool(plan.paged_kinds),
+    ]
+    if not plan.budget or not any(means):
+        return "Training fits the budget as it is." if plan.budget else "No budget was set."
+    writes = f", and writes {format_size(plan.written)} to disk" * bool(plan.written)
+    return (
+        f"To fit the budget, training {'; '.join(filter(None, means))}. "
+        f"A step takes about {plan.slowdown:.2f} times as long as with no budget{writes}."
+    )
 
 
 def _layers(steps: Sequence[StepTime]) -> str:
@@ -112,15 +149,15 @@ def _layers(steps: Sequence[StepTime]) -> str:
     for step in steps:
         origin = step.origins[0] if step.origins else step.kernel
         if re.match("update of |gradient norm", origin):
-            origin = "Optimiser"
+            origin = "Updating the weights"
         seconds[origin.removeprefix("gradient of ")] += step.seconds
     rows, total = sorted(seconds.items(), key=lambda each: -each[1]), sum(seconds.values()) or 1
     if len(rest := rows[_MOST_LAYERS:]) > 1:
         rows[_MOST_LAYERS:] = [(f"{len(rest)} others", sum(time for _, time in rest))]
     table = charts.bars(rows, lambda time: f"{duration(time)}, {time / total:.0%}")
     return (
-        "<h2>Time by layer</h2><p>Forward and backward together, in one step. "
-        f"A fused kernel counts for its first layer.</p>{table}"
+        "<h2>Time by layer</h2><p>Each layer's part of one training step. "
+        f"Where several layers run as one, the first is given their time.</p>{table}"
     )
 
 
@@ -138,11 +175,29 @@ def _curves(history: History, steps: Sequence[tuple[int, float]]) -> str:
     accuracy = {
         "training": series("accuracy", 100),
         "validation": series("validation_accuracy", 100),
+        "validation IoU": series("validation_iou", 100),
     }
     best = history.best.number if history.best else None
     pair = charts.curves(losses, "Loss", None, best)
     pair += charts.curves(accuracy, "Accuracy, %", 100, best)
     return f'<h2>Learning</h2><div class="pair">{pair}</div>'
+
+
+def _classes(result: Evaluation, part: str) -> str:
+    scores = result.iou or result.recall
+    if not scores:
+        return ""
+    title, meaning = "Recall", f"The share of each class in the {part} data that the model finds."
+    if result.iou:
+        title = "IoU"
+        meaning = (
+            f"For each class in the {part} data: the pixels that both the mask and the model give "
+            "to it, as a share of those that either does."
+        )
+    weakest = sorted(scores, key=scores.__getitem__)[:_MOST_CLASSES]
+    meaning += f" These are the {len(weakest)} weakest classes." * (len(weakest) < len(scores))
+    table = charts.bars([(str(key), scores[key]) for key in weakest], "{:.1%}".format, 1)
+    return f"<h2>{title} by class</h2><p>{meaning}</p>{table}"
 
 
 def _confusion(result: Evaluation, names: Sequence[str] | None, part: str) -> str:
@@ -155,7 +210,9 @@ def _confusion(result: Evaluation, names: Sequence[str] | None, part: str) -> st
     shown = sorted(number for number, _ in mistakes.most_common(_MOST_CLASSES))
     note = f" These are the {len(shown)} most confused classes." * (len(shown) < len(mistakes))
     table = charts.matrix(result.confusion, {n: names[n] if names else str(n) for n in shown})
+    by_position = sum(result.confusion.values()) > result.samples
+    counted = f"each {'pixel' if result.iou else 'label'} of " * by_position
     return (
-        f"<h2>Confusion</h2><p>The exported weights on the {result.samples} {part} samples. "
+        f"<h2>Confusion</h2><p>The exported model on {counted}the {result.samples} {part} samples. "
         f"Rows are true classes, and columns predicted ones.{note}</p>{table}"
     )

@@ -7,12 +7,14 @@ import math
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import IO, Any
 
 from shohin import tensorfile
 from shohin.data.disk import scratch_file
 from shohin.data.examples import Batch, Examples
 from shohin.data.order import Shuffle
+from shohin.data.splitting import BY_CLASS
 from shohin.errors import CheckpointError, InputError
 from shohin.training.checkpoints import DATA, Saved, StateFolder
 from shohin.training.evaluating import evaluate
@@ -20,9 +22,10 @@ from shohin.training.features import repeating
 from shohin.training.feeding import Callback
 from shohin.training.interrupts import HeldSignals
 from shohin.training.keeping import STARTING_WEIGHTS, Keeper
-from shohin.training.results import Epoch, History
+from shohin.training.results import Epoch, History, mean_of
 from shohin.training.session import Session, Shaped
 from shohin.training.state import State
+from shohin.training.tally import Tally, classes_of, has_masks
 
 _log = logging.getLogger("shohin")
 
@@ -39,6 +42,17 @@ class Position:
     seconds: float = 0.0
     epochs: list[Epoch] = field(default_factory=list)
     best: int | None = None  # An epoch's number.
+    tally: Tally = field(default_factory=Tally)  # Of the present epoch's steps.
+    result: Tally = field(default_factory=Tally)  # The best validation's, or the last epoch's.
+
+    def as_record(self) -> dict[str, Any]:
+        return asdict(self) | {"tally": self.tally.as_lists(), "result": self.result.as_lists()}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Position:
+        fields: dict[str, Any] = {"epochs": [Epoch(**each) for each in record["epochs"]]}
+        fields |= {key: Tally(record[key]) for key in ("tally", "result") if key in record}
+        return cls(**record | fields)
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,7 @@ class Request:
     data: Any
     validation: Any
     epochs: int
+    patience: int | None
     first_turn: int  # Of the shuffle, so that a second fit does not repeat the first one's order.
     callback: Callback | None
     new_data: bool = False  # Whether a checkpoint on other data is gone on from, and not refused.
@@ -57,9 +72,12 @@ def fit(session: Session, keeper: Keeper, request: Request) -> History:
         with session.lock:
             folder = stack.enter_context(keeper.folder())
             afresh = keeper.before_fit(request.new_data)
+            by_class = not _was_split_plainly(folder.found if folder else None)
             training, held = feeding.training_data(
-                request.data, request.validation, request.callback
+                request.data, request.validation, request.callback, by_class
             )
+            if request.patience is not None and held is None:
+                raise InputError("patience needs validation data, or a fraction to hold out")
             feeding.is_fitting = True
             stack.callback(setattr, feeding, "is_fitting", False)
             best = folder or stack.enter_context(closing(_BestInScratch()))
@@ -112,11 +130,15 @@ class _Run:
         self._position = Position()
         self._keeper = keeper
         self._identity: dict[str, Any] = {}
+        self._full_batch = session.feeding.batch_of(training, held)
 
     def _ready(self) -> Shaped:
-        pictures = self._training.pictures or bool(self._held and self._held.pictures)
-        full_batch = self._session.feeding.full_batch(self._training.shapes, pictures)
-        return self._session.ready(*full_batch)
+        return self._session.ready(*self._full_batch)
+
+    def _is_finished(self) -> bool:
+        position, patience = self._position, self._request.patience or math.inf
+        stale = len(position.epochs) - position.best if position.best and not position.sample else 0
+        return len(position.epochs) == self._request.epochs or stale >= patience
 
     def run(self, shaped: Shaped) -> History:
         position = self._position
@@ -125,18 +147,27 @@ class _Run:
             if self._request.epochs - len(position.epochs) > 1:
                 samples = len(self._training) + len(self._held or ())
                 stack.enter_context(repeating(self._session, shaped, samples))
-            while len(position.epochs) < self._request.epochs and signals.received is None:
+            while not self._is_finished() and signals.received is None:
                 if not (self._train_epoch(signals) and self._finish_epoch(signals)):
                     self.save()
             if signals.received is not None:
                 self._emit("stopped", step=position.step, steps=self._steps)
-        finished = len(position.epochs) == self._request.epochs
+        finished, feeding = self._is_finished(), self._session.feeding
         best = position.epochs[position.best - 1] if finished and position.best else None
         if best is not None and best is not position.epochs[-1]:
             with self._session.lock:
                 self._best.load_best(self._session.state, self._session.state.trained_names)
-        epochs = tuple(position.epochs)
-        return History(epochs=epochs, best=best, steps=position.step, finished=finished)
+        if finished:
+            where = "the validation data" if self._held else "the last epoch"
+            feeding.warn_of_misses(position.result, where)
+        return History(
+            epochs=tuple(position.epochs),
+            best=best,
+            steps=position.step,
+            finished=finished,
+            recall=position.result.recall(feeding.class_names),
+            iou=position.result.iou(feeding.class_names) if has_masks(self._training) else {},
+        )
 
     def _checkpoint(self, afresh: bool) -> Saved | None:
         """The one that this run resumes from, if any."""
@@ -163,8 +194,8 @@ class _Run:
         session, training, saved = self._session, self._training, self._checkpoint(afresh)
         if saved is not None:
             assert saved.position is not None
-            epochs = [Epoch(**each) for each in saved.position["epochs"]]
-            self._position = Position(**{**saved.position, "epochs": epochs})
+            self._position = Position.from_record(saved.position)
+            epochs = self._position.epochs
             if self._position.step > self._steps:
                 raise CheckpointError(
                     f"{saved.path} is already past epoch {self._request.epochs}; ask for "
@@ -182,6 +213,7 @@ class _Run:
             validation_samples=len(self._held or ()),
             classes=session.feeding.class_names and list(session.feeding.class_names),
             new_classifier=session.feeding.classes is not None,
+            sound=str(feeding.feeds[0].listener) if training.sounds else None,
             epochs=self._request.epochs,
             steps=self._steps,
             step=self._position.step,
@@ -206,8 +238,8 @@ class _Run:
         turn = self._request.first_turn + len(position.epochs)
         order = Shuffle(len(training), options.seed, turn)
         clock = time.perf_counter()
-        buffers = self._session.feeding.buffers
-        for batch in training.batches(options.batch_size, buffers, order, position.sample):
+        buffers, vary = self._session.feeding.buffers, self._session.feeding.variations(turn)
+        for batch in training.batches(options.batch_size, buffers, order, position.sample, vary):
             rate = options.rate * options.schedule.scale(position.step, self._steps)
             with self._session.lock:  # So that a save from another thread finds the two agreeing.
                 began = time.perf_counter()
@@ -223,6 +255,8 @@ class _Run:
                 position.count += measured.count
                 if measured.correct is not None:
                     position.correct = (position.correct or 0) + measured.correct
+                if self._held is None:
+                    position.tally.add(*classes_of(measured, batch.labels))
                 position.seconds += ended - clock
             clock = ended
             if position.sample < len(training) and self._keeper.is_due(position.step):
@@ -259,6 +293,8 @@ class _Run:
             accuracy=None if position.correct is None else position.correct / position.count,
             validation_loss=result.loss if result else None,
             validation_accuracy=result.accuracy if result else None,
+            validation_recall=mean_of(result.recall) if result else None,
+            validation_iou=result.mean_iou if result else None,
             seconds=position.seconds + time.perf_counter() - began,
         )
         if result is not None and not math.isfinite(result.loss):
@@ -269,9 +305,12 @@ class _Run:
             )
         with self._session.lock:
             best = position.best and position.epochs[position.best - 1]
-            if result is not None and (not best or _merit(epoch) > _merit(best)):
+            merit = partial(_merit, weighted=self._session.feeding.is_weighted)
+            if result is None:
+                position.result, position.tally = position.tally, Tally()
+            elif not best or merit(epoch) > merit(best):
                 self._best.save_best(self._session.state, self._session.state.trained_names)
-                position.best = epoch.number
+                position.best, position.result = epoch.number, Tally.of(result.confusion)
             position.epochs.append(epoch)
             position.sample = position.count = 0
             position.loss_sum = position.seconds = 0.0
@@ -285,11 +324,10 @@ class _Run:
         if self._folder is None:
             return
         with self._session.lock:
-            position, finished = self._position, len(self._position.epochs) == self._request.epochs
             record = {
                 "identity": self._identity,
-                "position": asdict(position),
-                "finished": finished,
+                "position": self._position.as_record(),
+                "finished": self._is_finished(),
             }
             path = self._keeper.save(record)
         self._emit("checkpoint", step=self._position.step, path=str(path))
@@ -310,9 +348,19 @@ class _Run:
             self._request.callback({"event": event, **fields})
 
 
-def _merit(epoch: Epoch) -> tuple[bool, float, float]:
-    """Among epochs whose loss is not finite, and whose accuracy is equal, the latest is best."""
-    loss, accuracy = epoch.validation_loss, epoch.validation_accuracy or 0.0
+def _was_split_plainly(saved: Saved | None) -> bool:
+    """Release 0.1 held a fraction out with no regard to class. Its runs keep their split."""
+    digest = "" if saved is None else str(saved.identity.get("the data"))
+    return " of " in digest and BY_CLASS not in digest
+
+
+def _merit(epoch: Epoch, weighted: bool) -> tuple[bool, float, float]:
+    """Among epochs whose loss is not finite, and whose score is equal, the latest is best.
+
+    Where classes are weighted, plain accuracy would prefer an epoch that drops a rare one.
+    """
+    recall = epoch.validation_recall if weighted else None
+    loss, score = epoch.validation_loss, epoch.validation_iou or recall or epoch.validation_accuracy
     if loss is None or not math.isfinite(loss):
-        return False, accuracy, epoch.number
-    return True, accuracy, -loss
+        return False, score or 0.0, epoch.number
+    return True, score or 0.0, -loss

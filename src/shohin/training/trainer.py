@@ -13,8 +13,11 @@ from typing import TYPE_CHECKING, Any
 from shohin import checking
 from shohin.compiler.client import described
 from shohin.compiler.identity import ModelHandle
+from shohin.data.augmenting import parse_augment
 from shohin.data.examples import BatchBuffers
 from shohin.data.inputs import Normalize, given_shapes, parse_normalize
+from shohin.data.sound import parse_features
+from shohin.data.tokens import read_tokenizer
 from shohin.errors import InputError, UnsupportedError
 from shohin.losses import loss_named
 from shohin.sizes import parse_size
@@ -33,6 +36,7 @@ from shohin.training.plan import Plan, plan_of
 from shohin.training.results import Evaluation, History
 from shohin.training.schedules import chosen_schedule
 from shohin.training.session import Session, Shaped
+from shohin.training.tally import Tally
 
 if TYPE_CHECKING:
     from shohin.runtime.workspace import StepTime
@@ -64,6 +68,11 @@ class Trainer:
         warmup: Steps over which the rate first rises to its full value.
         normalize: For images: "none", "imagenet", "symmetric", "bytes" or (mean, deviation).
             The default is what the model's metadata records, or else "none", which is 0..1.
+        augment: Random changes to training samples: some of "flip,crop,color,rotate" for images,
+            or of "shift,noise" for sound.
+        tokenizer: For text: the path of the model's tokenizer.json.
+        features: For sound: "mfcc" or "log_mel", with any settings, as in "mfcc:rate=8000".
+            Without it, the model gets the samples.
         label_column: For tables: the label's heading or its number from 1, or a list of them.
         checkpoint_every: Steps between checkpoints, in place of every five minutes. There is
             always one after each epoch.
@@ -92,6 +101,9 @@ class Trainer:
         label_column: str | int | Sequence[str | int] | None = None,
         checkpoint_every: int | None = None,
         from_scratch: bool = False,
+        augment: str | Sequence[str] | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        features: str | None = None,
     ) -> None:
         # Under a budget, even parsing the model is left to a child process.
         handle = ModelHandle(model, isolated=None if memory is None else True)
@@ -129,6 +141,9 @@ class Trainer:
             from_scratch=bool(from_scratch),
             shapes=given_shapes(description.inputs, shapes),
             normalize=None if normalize is None else parse_normalize(normalize),
+            augment=parse_augment(augment),
+            tokenizer=None if tokenizer is None else read_tokenizer(tokenizer),
+            features=None if features is None else parse_features(features),
             label_columns=tuple(map(str, label_column or ())),
             memory=None if memory is None else parse_size(memory),
             threads=threads,
@@ -159,10 +174,10 @@ class Trainer:
             self._keeper.take_up()
             yield session
 
-    def _batch(self, x: Any, y: Any) -> tuple[list[Array], Array | None]:
+    def _batch(self, x: Any, y: Any, step: int | None = None) -> tuple[list[Array], Array | None]:
         """A caller's own batch, converted, with the session made ready for it."""
         feeding = self._session.feeding
-        inputs, labels, shapes = feeding.batch(x, y)
+        inputs, labels, shapes = feeding.batch(x, y, step)
         self._session.ready(shapes, feeding.loading_bytes(shapes, False))
         return inputs, labels
 
@@ -173,7 +188,7 @@ class Trainer:
         """
         with self._trained() as session:
             rate = session.options.rate * session.options.schedule.scale(self._keeper.steps, None)
-            inputs, labels = self._batch(x, y)
+            inputs, labels = self._batch(x, y, self._keeper.steps)
             loss = session.step(inputs, labels, rate).loss
             if session.state.needs_calibration:
                 session.feeding.note_calibration(inputs)
@@ -218,23 +233,28 @@ class Trainer:
         epochs: int | None = None,
         validation: Any = None,
         *,
+        patience: int | None = None,
         callback: Callable[[dict[str, Any]], object] | None = None,
         new_data: bool = False,
     ) -> History:
         """Train for `epochs` passes (3 by default) over (x, y), a path or an indexable data set.
 
         `validation` is more such data, or a fraction to hold out; 0 ignores a val folder. With
-        validation, the trainer ends with the best epoch's weights. With a state folder, `epochs`
-        counts those that it already holds, and Ctrl-C or SIGTERM takes effect after a save.
+        validation, the trainer ends with the best epoch's weights, and `patience` stops it after
+        so many epochs with none better. With a state folder, `epochs` counts those that it
+        already holds, and Ctrl-C or SIGTERM takes effect after a save.
         `callback` is given a dict for each event, such as a step or an epoch. With `new_data`, a
         state from other data is not refused: its weights train for `epochs` on this data.
         """
         if getattr(epochs, "ndim", 0):
             raise InputError("the labels go with the inputs, in one pair: fit((x, y))")
         epochs = whole_number("epochs", self._default_epochs if epochs is None else epochs, 1)
+        patience = optional_whole_number("patience", patience, 1)
         with self._fitting:
             turn = self._epochs if self._session.options.state is None else 0
-            request = fitting.Request(data, validation, epochs, turn, callback, bool(new_data))
+            request = fitting.Request(
+                data, validation, epochs, patience, turn, callback, bool(new_data)
+            )
             history = fitting.fit(self._session, self._keeper, request)
             self._epochs += len(history.epochs)
         return history
@@ -244,8 +264,11 @@ class Trainer:
         with self._trained() as session:
             feeding = session.feeding
             buffers = BatchBuffers() if feeding.is_fitting else feeding.buffers
-            result = evaluating.evaluate(session, feeding.evaluation_data(data), buffers)
-        assert result is not None
+            examples = feeding.evaluation_data(data)
+            result = evaluating.evaluate(session, examples, buffers)
+            assert result is not None
+            if feeding.changed or feeding.classes is None:  # A new classifier has yet to learn.
+                feeding.warn_of_misses(Tally.of(result.confusion), examples.records.name)
         return result
 
     def _planned(self, pictures: bool = False) -> Shaped:
@@ -279,8 +302,8 @@ class Trainer:
             if data is None:
                 pictures = any(feed.channel_axis is not None for feed in feeding.feeds)
                 return plan_of(session, self._planned(pictures))
-            training, _ = feeding.training_data(data, validation, callback)
-            shaped = session.ready(*feeding.full_batch(training.shapes, training.pictures))
+            parts = feeding.training_data(data, validation, callback)
+            shaped = session.ready(*feeding.batch_of(*parts))
             return plan_of(session, shaped)
 
     def reserve(self, memory: str | int) -> None:
