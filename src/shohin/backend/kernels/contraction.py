@@ -90,6 +90,10 @@ class _Contraction(Kernel):
         return self._sizes[2] * self.depth * self.width
 
     @property
+    def factors(self) -> str:
+        return self.dtype.name
+
+    @property
     def operations(self) -> int:
         return 2 * math.prod(self._sizes) * self.depth * self.columns
 

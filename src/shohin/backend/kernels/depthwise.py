@@ -106,6 +106,10 @@ class ByteDepthwiseKernel(Kernel):
         return self.images * self.window.outputs[0] * self.window.outputs[1]
 
     @property
+    def factors(self) -> str:
+        return self.dtype.name
+
+    @property
     def operations(self) -> int:
         return 2 * self._pixels * self.window.tap_count * self.channels
 

@@ -79,6 +79,10 @@ class _Sliding(Kernel):
         return math.prod(self._rows) * self._extents(self._axes[-1])[1]
 
     @property
+    def factors(self) -> str:
+        return self.dtype.name
+
+    @property
     def operations(self) -> int:
         return (
             2 * self.images * math.prod(self.window.outputs) * self.window.tap_count * self.channels

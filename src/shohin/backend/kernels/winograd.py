@@ -57,6 +57,10 @@ class WinogradKernel(Kernel):
         return [self.input_type, self.dtype, self.input_type, *self.epilogue.dtypes]
 
     @property
+    def factors(self) -> str:
+        return (self.input_type if self.dtype == INT16 else self.dtype).name
+
+    @property
     def operations(self) -> int:
         """Those of the direct convolution, so that profiles compare like with like."""
         return 18 * self.images * math.prod(self.window.outputs) * self.depth * self.columns
