@@ -16,6 +16,7 @@ from shohin.errors import (
 )
 
 if _TYPE_CHECKING:
+    from shohin.language.model import LanguageModel
     from shohin.model import Model, load
     from shohin.specs import TensorSpec
     from shohin.training.optimizers import SGD, Adam, AdamW
@@ -33,6 +34,7 @@ __all__ = [
     "Evaluation",
     "History",
     "InputError",
+    "LanguageModel",
     "MemoryBudgetError",
     "Model",
     "ModelError",
@@ -46,6 +48,7 @@ __all__ = [
 
 # Imported on first use, so that a program which only infers never pays for training.
 _HOMES = {
+    "LanguageModel": "language.model",
     "Model": "model",
     "load": "model",
     "TensorSpec": "specs",

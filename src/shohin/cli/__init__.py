@@ -14,6 +14,7 @@ from shohin.cli.bench import bench
 from shohin.cli.compile import collect, compile_model
 from shohin.cli.demo import demo
 from shohin.cli.fit import fit
+from shohin.cli.generate import generate
 from shohin.cli.inspect import inspect
 from shohin.cli.plan import plan
 from shohin.cli.progress import ERASE_LINE, on_terminal
@@ -58,7 +59,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, run, fit, plan, inspect, bench, compile_model, collect],
+    commands=[demo, run, generate, fit, plan, inspect, bench, compile_model, collect],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="shohin", prog_name="shohin")
