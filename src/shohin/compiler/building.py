@@ -40,7 +40,7 @@ from shohin.ir.core import without_repeats
 from shohin.runtime import cache
 from shohin.runtime.limits import out_of_memory
 from shohin.runtime.memory import Pages
-from shohin.specs import Array
+from shohin.specs import Array, TensorSpec
 
 # Graphs are many small objects that stay alive. At Python's own 700 allocations between
 # collections, looking through them again and again takes a third of a compile.
@@ -167,6 +167,7 @@ class Builder:
                 name: self._save(array) if any(without_repeats(array).tobytes()) else array.nbytes
                 for name, array in source.state.items()
             },
+            growing=tuple(TensorSpec(name, None, dtype) for name, dtype in source.growing.items()),
             training=source.training,
             classes=self._classes() if with_classes else None,
             boundary=source.boundary,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from shohin.losses import Scores
 from shohin.runtime.memory import Pages
 from shohin.runtime.program import Program
+from shohin.runtime.sheet import Conditions
 from shohin.specs import Boundary, DType, Shape, TensorSpec, TrainingSettings
 
 
@@ -25,6 +26,7 @@ class Description:
     metadata: dict[str, str]
     parameters: dict[str, Shape]
     state: dict[str, Pages | int]  # What each variable starts as: contents, or so many zero bytes.
+    growing: tuple[TensorSpec, ...]  # The variables whose shapes change.
     training: TrainingSettings | None
     classes: int | None
     boundary: Boundary | None
@@ -80,11 +82,26 @@ class Bundle:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Fixing:
+    """What a job must build in before it has a program."""
+
+    symbols: frozenset[int]  # Of the inputs' free dimensions, by number.
+    computed: bool = False  # Whether the sizes that the data decide must be asked for instead.
+    reason: str = (
+        ""  # If a node defeats the symbols. Without one, this only makes a faster program.
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class InferenceBundle(Bundle):
     """If it `asks`, "run" stops at the value that this describes, which decides a shape."""
 
     asks: str = ""
+    conditions: Conditions | None = None  # On the symbols of the calls that this bundle is for.
+    fixing: Fixing | None = None  # In place of a program.
+    is_unfinished: bool = False  # Whether "run" only finds symbols that lowering needs to go on.
+    most_samples: int = 0  # If set, a larger batch is best run in parts of this many at most.
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from shohin.errors import InputError, ModelError, UnsupportedError
 from shohin.ir.core import TensorType, Value, origin
 from shohin.runtime.limits import out_of_memory
-from shohin.specs import Array, Boundary, TensorSpec, TrainingSettings
+from shohin.specs import Array, Boundary, DType, TensorSpec, TrainingSettings
 
 
 class LazyArrays(Mapping[str, Array]):
@@ -65,6 +65,8 @@ class Source(ABC):
     buffers: Mapping[str, Array] = {}  # Used as weights are, but they train only when named.
     statistics: Mapping[str, Array] = {}  # Batch normalisation's means and variances.
     state: Mapping[str, Array] = {}  # Tensors that persist between calls, as they start.
+    # The types of those whose shape changes. `lower` is given one only once it has been updated.
+    growing: Mapping[str, DType] = {}
     defaults: Mapping[str, Array] = {}  # Optional inputs, with the values they have if not given.
     boundary: Boundary | None = None  # If so, `inputs` and `outputs` only carry what it lists.
     metadata: Mapping[str, str] = {}
