@@ -91,7 +91,10 @@ class Keeper:
         compared = _SHAPING + ("classes",) * (self._options.classes is not None)
         self._folder.check(saved, self.identity({}), compared)
         names = saved.identity["the class names"]
-        feeding.classes, feeding.class_names = saved.identity["classes"], names and tuple(names)
+        feeding.targets.classes, feeding.targets.class_names = (
+            saved.identity["classes"],
+            names and tuple(names),
+        )
         self.lay_out(saved)
         if shapes := record["choices"]["shapes"]:
             session.ready(shapes, feeding.loading_bytes(list(map(tuple, shapes)), False))
@@ -113,7 +116,7 @@ class Keeper:
 
     def _forget(self) -> None:
         feeding = self._session.feeding
-        feeding.classes, feeding.class_names = self._before
+        feeding.targets.classes, feeding.targets.class_names = self._before
         feeding.changed, self._as_taken, self._current = False, None, False
         self._session.restart()
 
