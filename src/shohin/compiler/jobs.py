@@ -24,6 +24,7 @@ from shohin.specs import OptimizerSettings, Shape
 
 Answer = TypeVar("Answer")
 Contents: TypeAlias = tuple[Shape, str, bytes]  # An array's shape, type and bytes.
+Outline: TypeAlias = tuple[int | None, ...]
 Layouts: TypeAlias = Mapping[str, Shape]  # The trained tensors, and the order of each one's axes.
 
 
@@ -65,16 +66,40 @@ class Describe(Job[Description]):
 
 @dataclass(frozen=True)
 class Inference(Job[InferenceBundle]):
-    """The program "run", for inputs of these shapes."""
+    """The program "run", for inputs of these shapes, in which each None is a symbol."""
 
-    shapes: tuple[Shape, ...]
-    optional: tuple[tuple[str, Shape], ...] = ()  # Inputs that replace the file's defaults.
+    shapes: tuple[Outline, ...]
+    optional: tuple[tuple[str, Outline], ...] = ()  # Inputs that replace the file's defaults.
     answers: tuple[Contents, ...] = ()  # To what earlier bundles asked.
     constants: tuple[tuple[str, Contents], ...] = ()  # Inputs that are built in.
+    exact: bool = True  # Whether a size that the data decide is asked for, and not made a symbol.
+    symbols: tuple[int, ...] = field(default=(), repr=False)  # Their values, as far as are known.
 
     @property
     def needs_code(self) -> bool:
         return True
+
+    @property
+    def outlines(self) -> list[Outline]:
+        return [*self.shapes, *(outline for _, outline in self.optional)]
+
+    @property
+    def free_count(self) -> int:
+        return sum(outline.count(None) for outline in self.outlines)
+
+    def accepts(self, earlier: Self, answer: InferenceBundle) -> bool:
+        if (conditions := answer.conditions) is None:
+            return True
+        if answer.fixing is not None and conditions.needed > len(self.symbols):
+            return False
+        sizing = answer.programs["run"].sizing if answer.is_unfinished else None
+        is_news = sizing is None or sizing.symbols > len(self.symbols)
+        return is_news and conditions.hold(self.symbols)
+
+
+@dataclass(frozen=True)
+class Freedom(Job[str]):
+    """What makes the model compile again for new shapes, if anything does at typical ones."""
 
 
 @dataclass(frozen=True)
