@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,14 +15,11 @@ _BINARY = re.compile(r"[\0-\x08]")
 _HEADING = re.compile(r"(^|\r)[^\S\r\n]*\[[^\]\r\n]{1,200}\][^\S\r\n]*([#;\r]|$)", re.MULTILINE)
 
 
-def decoded(contents: memoryview) -> str:
-    """Older encodings differ from UTF-8 only in comments and paths: the rest is ASCII."""
-    return str(contents, json.detect_encoding(bytes(contents[:4])), "replace")
-
-
 def recognises(contents: memoryview) -> bool:
     """Whether this is text with a [section] heading, and with keys or NNTrainer's own heading."""
-    head = decoded(contents[:_HEAD])
+    # Headings are ASCII, so this need not know the encoding. UTF-16 and UTF-32 only add zeros.
+    start = bytes(contents[:_HEAD])
+    head = start.replace(b"\0", b"").decode("ascii", "ignore")
     likely = "=" in head or "[model]" in head.lower()
     return likely and not _BINARY.search(head[:256]) and _HEADING.search(head) is not None
 

@@ -10,7 +10,7 @@ from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.files import ModelFile, map_file
 from shohin.formats.nntrainer import recognises
-from shohin.formats.nntrainer.document import RESERVED, Section, parse
+from shohin.formats.nntrainer.document import RESERVED, Section, check_section_count, parse
 from shohin.formats.nntrainer.registry import Layer, dimensions
 from shohin.formats.source import Source, lowering
 from shohin.ir.core import Value
@@ -21,7 +21,6 @@ from shohin.specs import Shape
 from shohin.transforms.batching import batched
 
 MAXIMUM_NESTING = 32
-MAXIMUM_SECTIONS = 100_000  # With those of every INI backbone.
 
 
 def _sample_shape(shape: Shape) -> Shape:
@@ -74,8 +73,7 @@ class Backbones:
     ) -> list[Section]:
         """The sections, with each INI backbone's layers in its place."""
         self._count += len(sections)
-        if self._count > MAXIMUM_SECTIONS:
-            raise ModelError(f"the model has more than {MAXIMUM_SECTIONS:,} sections")
+        check_section_count(self._count)
         resolved = []
         for section in sections:
             if "backbone" not in section or section.name in RESERVED:

@@ -9,15 +9,16 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shohin.errors import ModelError
-from shohin.formats.nntrainer import decoded
+from shohin.errors import ModelError, UnsupportedError
 from shohin.specs import Shape
+from shohin.text import decode
 
 # The sections that are not layers.
 RESERVED = (
     *("model", "optimizer", "learningratescheduler"),
     *("train_set", "valid_set", "test_set", "dataset"),
 )
+MAXIMUM_SECTIONS = 100_000  # With those of every INI backbone.
 LARGEST_FILE = 2**24
 LARGEST_NUMBER = 2**31 - 1
 _HEADING = re.compile(r"\[([^\]]*)\]\s*([#;].*)?")
@@ -98,13 +99,19 @@ class Section:
             lines.insert(max((index for _, index in self.entries.values()), default=0) + 1, written)
         return replace(self, lines=tuple(lines))
 
-    def allow(self, keys: Collection[str]) -> None:
+    def allow(self, keys: Collection[str], unlisted: Collection[str] = ()) -> None:
+        """Refuse any other key. The message lists `keys`, but not the `unlisted` ones."""
         for key in self.entries:
-            if key not in keys:
+            if key not in keys and key not in unlisted:
                 advice = suggestion(key, keys) or f"; its keys are {', '.join(sorted(keys))}"
                 raise ModelError(
                     f"{self.place(key)}: [{self.title}] has no key {shown(key)}{advice}"
                 )
+
+    def only(self, key: str, *supported: str) -> None:
+        """Refuse a setting that NNTrainer has and Shohin does not."""
+        if self.text(key, supported[0]).lower() not in map(str.lower, supported):
+            raise UnsupportedError(str(self.wrong(key, f"{supported[0]}, the only one supported")))
 
     def wrong(self, key: str, expected: str) -> ModelError:
         return ModelError(
@@ -143,6 +150,10 @@ class Section:
     ) -> list[int]:
         items = self.items(key, separator)
         if not all(_WHOLE.fullmatch(item) and least <= int(item) <= most for item in items):
+            numbers = re.split(r"\s*[,:xX*\u00d7]\s*|\s+", self.text(key).strip("()[] "))
+            meant = separator.join(numbers)
+            if all(map(str.isdecimal, numbers)) and numbers != items:
+                raise self.wrong(key, f"numbers with {separator!r} between them: write {meant}")
             limit = "" if most == LARGEST_NUMBER else f" to {most}"
             joined = f", joined by {separator!r}" if len(items) > 1 else ""
             raise self.wrong(key, f"whole numbers from {least}{limit}{joined}")
@@ -155,6 +166,8 @@ class Section:
             return default
         if "," in self.text(key):
             raise self.wrong(key, "one whole number, with no commas")
+        if not _WHOLE.fullmatch(self.text(key)):
+            raise self.wrong(key, "one whole number")
         return self.integers(key, least, most)[0]
 
     def per_axis(self, key: str, count: int, default: int | None = None) -> list[int]:
@@ -180,7 +193,10 @@ class Section:
 
     def shape(self, key: str, size: int | None = None) -> Shape:
         """Channels, height and width. Where the `size` is known, one of them may be -1."""
-        given = self.integers(key, 1 if size is None else -1, separator=":")
+        # NNTrainer saves -1 as the largest unsigned number.
+        signed = re.sub(f"{2**64 - 1}|{2**32 - 1}", "-1", self.text(key))
+        keys = self if signed == self.text(key) else self.with_value(key, signed)
+        given = keys.integers(key, 1 if size is None else -1, separator=":")
         if len(given) > 4:
             raise self.wrong(key, "channels:height:width")
         shape = (1, 1, *given)[-3:]
@@ -192,11 +208,18 @@ class Section:
         return shape
 
 
+def check_section_count(count: int) -> None:
+    if count > MAXIMUM_SECTIONS:
+        raise ModelError(f"the model has more than {MAXIMUM_SECTIONS:,} sections")
+
+
 def parse(contents: memoryview, file: str = "") -> tuple[list[str], list[Section]]:
     """The lines before the first heading, and the sections."""
     if len(contents) > LARGEST_FILE:
         raise ModelError(f"an INI file may have {LARGEST_FILE} bytes, found {len(contents)}")
-    lines = re.split(r"\r*\n|\r", decoded(contents).rstrip("\x1a\r\n"))
+    text = decode(contents).rstrip("\x1a\r\n")
+    check_section_count(sum(1 for _ in re.finditer(r"[\r\n][ \t]*\[", text)))
+    lines = re.split(r"\r*\n|\r", text)
     headings = {
         index: match[1].strip()
         for index, line in enumerate(lines)

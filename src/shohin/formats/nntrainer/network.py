@@ -10,7 +10,7 @@ from shohin import ops
 from shohin.formats.nntrainer import layers
 from shohin.formats.nntrainer.backbones import Opaque
 from shohin.formats.nntrainer.document import RESERVED, Section
-from shohin.formats.nntrainer.nodes import Node, in_order, read_nodes, users_of
+from shohin.formats.nntrainer.nodes import Node, in_order, listed_first, read_nodes, users_of
 from shohin.formats.nntrainer.registry import (
     ACTIVATIONS,
     Layer,
@@ -57,17 +57,26 @@ def _outputs(node: Node, layer: Layer, inputs: Sequence[Value]) -> list[Value]:
     return list(map(layer.activation("activation", "none"), outputs))
 
 
+def _check_stated_shapes(keys: Section, inputs: Sequence[Value]) -> None:
+    """A layer of several inputs may state the first one's shape, or each one's."""
+    each_one = len(inputs) > 1 and len(keys.items("input_shape")) == len(inputs)
+    stated = keys.items("input_shape") if each_one else [keys.text("input_shape")]
+    for text, x in zip(stated, inputs, strict=False):
+        if keys.with_value("input_shape", text).shape("input_shape") != x.shape[1:]:
+            raise keys.wrong("input_shape", ",".join(map(dimensions, inputs[: len(stated)])))
+
+
 def _apply(node: Node, inputs: Sequence[Value], supply: Callable[[Weight], Value]) -> list[Value]:
     keys, layer = node.keys, Layer(node.keys, node.owner, supply)
     require(
         node.type.several_inputs or len(inputs) == 1, f"it takes one input, found {len(inputs)}"
     )
-    if "input_shape" in keys and keys.shape("input_shape") != inputs[0].shape[1:]:
-        raise keys.wrong("input_shape", dimensions(inputs[0]))
+    if "input_shape" in keys:
+        _check_stated_shapes(keys, inputs)
     outputs = (_distributed if keys.flag("distribute") else _outputs)(node, layer, inputs)
     for each in (*inputs, *outputs):
         require(math.prod(each.shape[1:]) <= LARGEST_TENSOR, f"{dimensions(each)} is too large")
-    return [layers.plain.flatten(layer, y) for y in outputs] if keys.flag("flatten") else outputs
+    return list(map(layers.plain.merged, outputs)) if keys.flag("flatten") else outputs
 
 
 class Network:
@@ -79,19 +88,24 @@ class Network:
         self.nodes = read_nodes(sections, opaque)
         self.users = users_of(self.nodes)
         self._order = in_order(self.nodes, self.users)
-        self.loss = self.reserved["model"].choice("loss", ("cross", *LOSS_LAYERS, "none"), "none")
+        model = self.reserved["model"]
+        self.loss = model.choice("loss", ("cross", *LOSS_LAYERS, "none"), "none")
+        firsts = [name for name, node in self.nodes.items() if not node.sources]
         self.inputs: dict[str, Shape] = {
-            name: node.keys.shape("input_shape")
-            for name, node in self.nodes.items()
-            if not node.sources
+            name: self.nodes[name].keys.shape("input_shape")
+            for name in listed_first(model, "input_layers", firsts, "inputs")
         }
-        self.weights: dict[str, Weight] = {}  # In the order of the .bin.
+        lasts = [name for name in self.nodes if not self.users[name]]
+        self._lasts = listed_first(model, "label_layers", lasts, "last layers")
+        self.weights: dict[str, Weight] = {}  # In the order of their first uses.
+        self.stored: dict[str, Weight] = {}  # In the order of their last uses, as in the .bin.
         arguments = [ops.argument((1, *shape), FLOAT32) for shape in self.inputs.values()]
         self.outputs = self.build(arguments, self._declare)
 
     def _declare(self, weight: Weight) -> Value:
         require(weight.size <= LARGEST_TENSOR, f"weights of {list(weight.shape)} are too large")
         first = self.weights.setdefault(weight.name, weight)
+        self.stored[weight.name] = self.stored.pop(weight.name, first)
         require(
             first.shape == weight.shape,
             f"{weight.name!r} is shared as {list(first.shape)} and as {list(weight.shape)}",
@@ -122,9 +136,8 @@ class Network:
                     finish = ACTIVATIONS.get(self.loss.removeprefix("cross_"), ACTIVATIONS["none"])
                     values[name] = list(map(finish, values[name]))
         return [
-            Output(name if len(values[name]) == 1 else f"{name}({number})", node, value)
-            for name, node in self.nodes.items()
-            if not self.users[name]
+            Output(name if len(values[name]) == 1 else f"{name}({number})", self.nodes[name], value)
+            for name in self._lasts
             for number, value in enumerate(values[name])
         ]
 

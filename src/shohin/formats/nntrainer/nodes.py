@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.nntrainer.backbones import Opaque
 from shohin.formats.nntrainer.document import RESERVED, Section, shown, suggestion
-from shohin.formats.nntrainer.registry import COMMON_KEYS, LAYER_TYPES, LayerType
+from shohin.formats.nntrainer.registry import COMMON_KEYS, LAYER_TYPES, SAVED_KEYS, LayerType
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_./-]*")
 _CONNECTION = re.compile(r"([^()\s]+)\s*(?:\(\s*([0-9]{1,9})\s*\))?")
@@ -78,6 +78,26 @@ def _check_types(sections: Sequence[Section]) -> None:
         raise error("; ".join(f"layer type {problem}" for problem in missing.values()))
 
 
+def _check_saved_keys(section: Section) -> None:
+    if section.text("name", section.name).lower() != section.name:
+        raise section.wrong("name", f"{section.title!r}, since a layer is named by its heading")
+    section.only("weight_dtype", "FP32", "none")
+    section.only("skip_prefill", "false")
+    # Every engine computes the same function, and `packed` only matters between two precisions.
+    section.choice("engine", ("cpu", "gpu", "qnn"), "cpu")
+    section.flag("packed")
+    section.flag("print")
+    section.number("loss_scale", 1.0)
+
+
+def listed_first(model: Section, key: str, names: Sequence[str], what: str) -> list[str]:
+    """These layers' names, starting with those that [Model] lists under this key, in its order."""
+    listed = [item.lower().removesuffix("(0)") for item in model.items(key)] if key in model else []
+    if not set(listed) <= set(names) or len(set(listed)) < len(listed):
+        raise model.wrong(key, f"names of the model's {what}: {', '.join(names)}")
+    return list(dict.fromkeys([*listed, *names]))
+
+
 def _named(section: Section, key: str, name: str, known: Mapping[str, Section]) -> str:
     if name.lower() not in known:
         raise ModelError(
@@ -140,7 +160,8 @@ def read_nodes(sections: Sequence[Section], opaque: Mapping[str, Opaque]) -> dic
         else:
             kind = section.text("type").lower()
             its_type = LAYER_TYPES[kind]
-        section.allow(its_type.keys)
+        section.allow(its_type.keys, SAVED_KEYS)
+        _check_saved_keys(section)
         sources = _sources(section, previous, known)
         nodes[name] = Node(section, kind, its_type, sources, owners[name])
         previous = section

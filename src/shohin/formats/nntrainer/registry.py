@@ -20,6 +20,8 @@ COMMON_KEYS = (
     *("type", "input_layers", "input_shape", "trainable", "activation", "flatten", "distribute"),
     *("shared_from", "clip_grad_by_norm"),
 )
+# NNTrainer writes these for every layer when it saves a model. None changes a float32 result.
+SAVED_KEYS = ("name", "packed", "print", "skip_prefill", "loss_scale", "weight_dtype", "engine")
 DECAY_KEYS = ("weight_decay", "bias_decay")
 WEIGHT_KEYS = (
     *("weight_initializer", "bias_initializer", "disable_bias", *DECAY_KEYS),

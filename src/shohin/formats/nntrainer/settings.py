@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from shohin.errors import ModelError, UnsupportedError
+from shohin.errors import ModelError
 from shohin.formats.nntrainer.document import Section
 from shohin.formats.nntrainer.network import LOSS_LAYERS, Network, Output
 from shohin.specs import TrainingSettings
@@ -18,6 +18,7 @@ _SAVE_KEYS = ("save_path", "save_best_path")
 _MODEL_KEYS = (
     *("type", "epochs", "batch_size", "loss", *_SAVE_KEYS, "continue_train"),
     *("memory_optimization", "fsu", "fsu_path", "fsu_lookahead", "loss_scale"),
+    *("clip_grad_by_norm", "input_layers", "label_layers"),
     *("model_tensor_type", "tensor_format", "optimizer", *_RATE_KEYS, *_ADAM_KEYS),
 )
 _OPTIMIZER_KEYS = {
@@ -88,7 +89,7 @@ def _with_optimizer(
         if keys is None:
             return settings
         kind = keys.choice("type", _OPTIMIZER_KEYS, "adam")
-        keys.allow(("type", *_RATE_KEYS, *_OPTIMIZER_KEYS[kind]))
+        keys.allow(("type", *_RATE_KEYS, *_OPTIMIZER_KEYS[kind]), ["iteration"])
     settings = replace(
         settings,
         optimizer=kind,
@@ -99,9 +100,11 @@ def _with_optimizer(
         weight_decay=keys.number("weight_decay", 0.0),
     )
     scheduler = reserved.get("learningratescheduler")
-    if scheduler and (twice := [key for key in _RATE_KEYS if key in keys]):
+    if scheduler and (twice := [key for key in (*_RATE_KEYS, "iteration") if key in keys]):
         skipped = f"{keys.place(twice[0])}: [{scheduler.title}] takes the place of {twice[0]}"
         return _warned(settings, skipped)
+    if "iteration" in keys:  # NNTrainer saves a schedule's keys among the optimiser's.
+        return _with_schedule(settings, "step", keys)
     decays = "decay_rate" in keys or "decay_steps" in keys
     return _with_schedule(settings, "exponential" if decays else "constant", keys)
 
@@ -146,6 +149,8 @@ def _with_loss(settings: TrainingSettings, network: Network) -> TrainingSettings
 def _with_weight_rules(settings: TrainingSettings, network: Network) -> TrainingSettings:
     weights = [weight for weight in network.weights.values() if not weight.is_statistic]
     trained = tuple(weight.name for weight in weights if weight.trained)
+    limit = network.reserved["model"].number("clip_grad_by_norm", 0.0)  # It overrides the layers'.
+    limits = {weight.name: limit or weight.clip_norm for weight in weights}
     for node in network.nodes.values():
         if node.kind != "dropout" and node.keys.number("dropout_rate", 0.0, below=1):
             place = node.keys.place("dropout_rate")
@@ -154,7 +159,7 @@ def _with_weight_rules(settings: TrainingSettings, network: Network) -> Training
         settings,
         trained=None if len(trained) == len(weights) else trained,
         batch_norm=len(weights) < len(network.weights),
-        clip_norms={weight.name: weight.clip_norm for weight in weights if weight.clip_norm},
+        clip_norms={name: each for name, each in limits.items() if each},
         decays={weight.name: weight.decay for weight in weights if weight.decay},
         penalties={weight.name: weight.penalty for weight in weights if weight.penalty},
     )
@@ -181,9 +186,8 @@ def _data_files(reserved: Mapping[str, Section]) -> list[str | None]:
 
 
 def _check_arithmetic(model: Section) -> None:
-    for key, ours in (("model_tensor_type", "FP32-FP32"), ("tensor_format", "NCHW")):
-        if model.text(key, ours).upper() != ours:
-            raise UnsupportedError(str(model.wrong(key, f"{ours}, the only one supported")))
+    model.only("model_tensor_type", "FP32-FP32")
+    model.only("tensor_format", "NCHW")
     # The gradients are divided by the scale again, so in float32 it changes nothing.
     model.number("loss_scale", 1.0)
     model.flag("memory_optimization")

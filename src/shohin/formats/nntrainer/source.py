@@ -7,21 +7,26 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from shohin import ops
-from shohin.errors import InputError
+from shohin.errors import InputError, ModelError
 from shohin.formats.files import ModelFile, map_file
 from shohin.formats.nntrainer import writing
 from shohin.formats.nntrainer.backbones import Backbones
 from shohin.formats.nntrainer.document import Section, parse
 from shohin.formats.nntrainer.network import Network
 from shohin.formats.nntrainer.settings import refused, training_settings
-from shohin.formats.nntrainer.weights import Weight, contents, read_weights
+from shohin.formats.nntrainer.weights import Weight, contents, fits, read_weights
 from shohin.formats.source import Lowered, Opener, Source, lowering
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32
 from shohin.specs import Array, Shape, TensorSpec, TrainingSettings
+
+_LIKENESS = (
+    0.75  # Of two names, where one may be a slip for the other: "modle" and "model" have 0.8.
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,12 @@ class Model:
     resized: bool = False  # Whether the weights no longer fit the original INI file.
     destination: Path = Path("model.ini")
 
+    @property
+    def stored(self) -> list[Weight]:
+        """The weights, in the order of the .bin that goes with this INI file."""
+        first = writing.is_first_layout(self.preamble)
+        return list((self.network.weights if first else self.network.stored).values())
+
 
 def _check_case(keys: Section, absent: Path) -> None:
     """A name that Windows and macOS would find must not pass for a model with no weights yet."""
@@ -42,6 +53,24 @@ def _check_case(keys: Section, absent: Path) -> None:
         for name in os.listdir(absent.parent):
             if name.casefold() == absent.name.casefold():
                 raise keys.wrong("save_path", f"the letter case of the file {name!r}")
+
+
+def _likely_meant(folder: Path, saved: str, weights: Sequence[Weight]) -> str | None:
+    """A file of the right size for these weights, whose path is nearly this absent one."""
+    found = [folder]
+    for part in Path(saved).parts:
+        stem = Path(part).stem
+        found = [
+            each
+            for parent in found
+            for each in sorted(parent.glob("*"))
+            if SequenceMatcher(None, stem, each.stem).ratio() >= _LIKENESS
+        ]
+    for path in filter(Path.is_file, found):
+        with suppress(ModelError):
+            if fits(map_file(path), weights):
+                return path.relative_to(folder).as_posix()
+    return None
 
 
 def _with_saved_weights(model: Model, file: ModelFile) -> Model:
@@ -57,9 +86,19 @@ def _with_saved_weights(model: Model, file: ModelFile) -> Model:
     if not os.path.lexists(path):
         if not os.path.isabs(saved) and ".." not in Path(saved).parts:
             _check_case(keys, path)
+            if model.stored and (
+                meant := _likely_meant(file.path.absolute().parent, saved, model.stored)
+            ):
+                doubt = (
+                    f"{keys.place('save_path')}: save_path is {saved!r}, which does not exist, so "
+                    f"the model has no weights; did you mean {meant!r}?"
+                )
+                warnings = (*settings.warnings, doubt)
+                return replace(
+                    model, settings=replace(settings, misspelling=doubt, warnings=warnings)
+                )
         return model
-    weights = list(model.network.weights.values())
-    arrays, mid_run = read_weights(map_file(file.neighbour(saved)), weights)
+    arrays, mid_run = read_weights(map_file(file.neighbour(saved)), model.stored)
     if mid_run and not settings.restarts:
         settings = refused(
             settings,
@@ -152,10 +191,10 @@ class IniSource(Source):
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         """A .bin, or a file that the INI saves to, gets the weights alone."""
         model, path = self._model, self._model.destination
-        arrays = map(self._array, model.network.weights.values())
         saves = [Path(each).name for each in model.settings.save_paths]
         if path.suffix.lower() != ".bin" and path.name not in saves:
             merged = {**self.metadata, **metadata}
+            arrays = map(self._array, model.network.stored.values())
             writing.write_model(model.network, arrays, model.preamble, merged, path, open_file)
         elif model.resized:
             raise InputError(
@@ -163,4 +202,4 @@ class IniSource(Source):
                 f"export to {path.with_suffix('.ini').name}, which writes both"
             )
         else:
-            writing.write_weights(open_file(""), arrays)
+            writing.write_weights(open_file(""), map(self._array, model.stored))

@@ -82,14 +82,22 @@ def contents(weights: Sequence[Weight], given: Mapping[str, Array], seed: int) -
     )
 
 
-def read_weights(file: ModelFile, weights: Sequence[Weight]) -> tuple[dict[str, Array], bool]:
-    """The arrays, and whether the state of a training run follows them.
-
-    The file has no names or shapes, so its length is all that shows it to be another model's.
-    """
-    needed = sum(weight.size for weight in weights) * FLOAT.itemsize
+def fits(file: ModelFile, weights: Sequence[Weight]) -> bool:
+    """The file has no names or shapes, so its length is all that can show whose it is."""
+    needed = _bytes(weights)
     rest = len(file.contents) - needed
-    if rest not in (0, _COUNTERS) and bytes(file.contents[needed : needed + 4]) != b"adam":
+    return rest in (0, _COUNTERS) or bytes(file.contents[needed : needed + 4]) == b"adam"
+
+
+def _bytes(weights: Sequence[Weight]) -> int:
+    return sum(weight.size for weight in weights) * FLOAT.itemsize
+
+
+def read_weights(file: ModelFile, weights: Sequence[Weight]) -> tuple[dict[str, Array], bool]:
+    """The arrays, and whether the state of a training run follows them."""
+    needed = _bytes(weights)
+    rest = len(file.contents) - needed
+    if not fits(file, weights):
         cause = "is cut short, or is another model's" if rest < 0 else "is another model's"
         raise ModelError(
             f"the layers have {needed} bytes of weights, but {file.name} has {len(file.contents)}: "

@@ -20,6 +20,8 @@ from shohin.formats.source import Opener
 from shohin.specs import Array
 
 _METADATA = "#metadata "  # The format has no place for it but a comment.
+# Exports without this line have each shared weight with its first layer, as NNTrainer once did.
+_LAYOUT = "#layout 2: a shared weight is stored with the last layer that uses it"
 _PIECE = 72  # Even with every character escaped, within the 1,024 that NNTrainer reads of a line.
 _BLOCK = 2**18  # Elements written at once, so that a transposed weight is not copied whole.
 _FILE_KEYS = ("save_path", "backbone")
@@ -35,6 +37,11 @@ def read_metadata(preamble: Sequence[str]) -> dict[str, str]:
                 raise ModelError(f"line {number}: the metadata is damaged") from None
             pieces.setdefault(key, []).append(piece)
     return {key: "".join(each) for key, each in pieces.items()}
+
+
+def is_first_layout(preamble: Sequence[str]) -> bool:
+    """Whether Shohin exported this file before it stored shared weights as NNTrainer does."""
+    return bool(read_metadata(preamble)) and _LAYOUT not in map(str.strip, preamble)
 
 
 def _metadata_lines(metadata: Mapping[str, str]) -> list[str]:
@@ -84,6 +91,8 @@ def write_model(
     replaceable = _files_named_by(path)
     lines = [line for line in preamble if not line.strip().startswith(_METADATA + "[")]
     lines += _metadata_lines(metadata)
+    if metadata and _LAYOUT not in map(str.strip, lines):
+        lines.append(_LAYOUT)
     backbones = itertools.count(1)
     for section in network.sections:
         if section.name == "model":

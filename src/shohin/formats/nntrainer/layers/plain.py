@@ -59,9 +59,17 @@ def dropout(layer: Layer, x: Value) -> Value:
     return ops.dropout(x, layer.keys.number("dropout_rate", 0.0, below=1))
 
 
-@layer_type("flatten")
+def merged(x: Value, first: int = 1, last: int = 3) -> Value:
+    """The axes from first to last become the last of them, and the others of them have size 1."""
+    size = math.prod(x.shape[first : last + 1])
+    return ops.reshape(x, (*x.shape[:first], *[1] * (last - first), size, *x.shape[last + 1 :]))
+
+
+@layer_type("flatten", "start_dimension", "end_dimension", "target_shape")
 def flatten(layer: Layer, x: Value) -> Value:
-    return ops.reshape(x, (x.shape[0], 1, 1, math.prod(x.shape[1:])))
+    """NNTrainer saves the `target_shape` that it worked out, and works it out again on loading."""
+    first = layer.keys.integer("start_dimension", 1, most=3)
+    return merged(x, first, layer.keys.integer("end_dimension", 3, least=first, most=3))
 
 
 @layer_type("reshape", "target_shape")

@@ -12,6 +12,7 @@ from shohin.ops import recurrent
 
 _KEYS = (
     *("unit", "return_sequences", "integrate_bias", "hidden_state_activation", "dropout_rate"),
+    "max_timestep",  # NNTrainer saves the length of the input, which it sizes its buffers by.
     *WEIGHT_KEYS,
 )
 

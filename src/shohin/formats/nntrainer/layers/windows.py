@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from shohin import ops
 from shohin.formats.nntrainer.document import Section
 from shohin.formats.nntrainer.registry import WEIGHT_KEYS, Layer, dimensions, layer_type
@@ -17,13 +15,13 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 _CHANNELS_FIRST = (0, 3, 1, 2)
 
 
-def _padding(keys: Section, spans: Sequence[int]) -> Padding:
-    """For height and width. A one-dimensional layer, with one span, pads only its width."""
-    word, rank = keys.text("padding", "valid").lower(), len(spans)
-    if word in ("valid", "same"):
-        return "same_upper" if word == "same" else None
-    if word == "causal" and rank == 1:
-        return [(0, 0), (spans[0] - 1, 0)]
+def _padding(keys: Section, rank: int) -> Padding:
+    """For height and width. A one-dimensional layer pads only its width."""
+    word = keys.text("padding", "valid").lower()
+    if word == "valid":
+        return None
+    if word == "same" or (word == "causal" and rank == 1):
+        return "same_upper"
     numbers = keys.integers("padding", least=0) if word[0].isdigit() else []
     if len(numbers) not in (1, rank, 2 * rank):
         others = "causal, or 1 or 2 numbers" if rank == 1 else "or 1, 2 or 4 numbers"
@@ -36,9 +34,11 @@ def _padding(keys: Section, spans: Sequence[int]) -> Padding:
 def _window(keys: Section, x: Value, size_key: str, rank: int) -> Window:
     size = keys.per_axis(size_key, rank)
     strides, dilations = keys.per_axis("stride", rank, 1), keys.per_axis("dilation", rank, 1)
-    padding = _padding(keys, [(n - 1) * gap + 1 for n, gap in zip(size, dilations, strict=True)])
     size, strides, dilations = ([1, *each][-2:] for each in (size, strides, dilations))
-    window = ops.window(x.shape[2:], size, strides, dilations, padding)
+    window = ops.window(x.shape[2:], size, strides, dilations, _padding(keys, rank))
+    if keys.text("padding", "").lower() == "causal":  # As much as "same" adds, all on the left.
+        total = window.axes[1].before + max(window.axes[1].after, 0)
+        window = ops.window(x.shape[2:], size, strides, dilations, [(0, 0), (total, 0)])
     require(
         all(axis.outputs * axis.size <= MOST_TAPS for axis in window.axes),
         f"a window of {size} at {list(window.outputs)} positions is too large",
