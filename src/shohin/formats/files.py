@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import re
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from shohin.errors import ModelError
 from shohin.formats.strangers import failed_download
 from shohin.specs import Loading
 
+_REPOSITORY = re.compile("(models|datasets|spaces)--")
+_MOST_LINKS = 40  # As many as Linux follows.
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -39,14 +43,36 @@ class ModelFile:
         found = folder / relative
         if not os.path.isfile(found):
             raise ModelError(f"{self.name} needs the file {relative!r} beside it, which is missing")
-        # A model hub's cache links every file into one folder of blobs, so that counts as well.
-        homes = (folder.resolve(), self.path.resolve().parent)
+        places = [link.parent.resolve() for link in _links(self.path.absolute())]
+        homes = [
+            places[0],
+            places[-1],
+            *(store for place in places for store in _hub_stores(place)),
+        ]
         if not any(found.resolve().is_relative_to(home) for home in homes):
             raise ModelError(f"{self.name} names {relative!r}, a link out of the model's folder")
         with contextlib.suppress(OSError), found.open("rb") as file:  # Its reader reports those.
             if kind := failed_download(file.read(256)):
                 raise ModelError(f"{self.name} needs the file {relative!r}, which is {kind}")
         return found
+
+
+def _links(path: Path) -> Iterator[Path]:
+    """The path, and each one that its links lead to in turn."""
+    yield path
+    for _ in range(_MOST_LINKS):
+        if path.is_symlink():
+            yield (path := path.parent / path.readlink())
+
+
+def _hub_stores(place: Path) -> Iterator[Path]:
+    """Where Hugging Face's cache keeps the contents of files, if this folder is in such a cache.
+
+    Its files are links into their repository's `blobs`, or on into the `blobs` that all share.
+    """
+    for folder in (place, *place.parents):
+        if folder.name in ("snapshots", "blobs") and _REPOSITORY.match(folder.parent.name):
+            yield from (folder.parent / "blobs", folder.parent.parent / "blobs")
 
 
 def map_file(path: Path) -> ModelFile:
