@@ -105,5 +105,22 @@ def run(model, inputs):
 
 
 def assert_agrees(model, inputs, tolerance=1e-5):
-    for found, expected in zip(run(model, inputs), reference(model, inputs), strict=True):
+    assert_same(run(model, inputs), reference(model, inputs), tolerance)
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    """`assert_close`, for sequences, maps and empty optionals too."""
+    if isinstance(expected, np.ndarray):
         assert_close(found, expected, tolerance)
+    elif expected and isinstance(expected[0], dict):
+        assert [list(map(repr, sorted(row))) for row in found] == [
+            list(map(repr, sorted(row))) for row in expected
+        ]
+        tables = ([[row[key] for key in expected[0]] for row in rows] for rows in (found, expected))
+        assert_close(*map(np.array, tables), tolerance)
+    elif expected is None:
+        assert found is None
+    else:
+        assert isinstance(found, list)
+        for one, other in zip(found, expected, strict=True):
+            assert_same(one, other, tolerance)

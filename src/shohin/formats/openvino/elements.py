@@ -12,6 +12,7 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.ir.dtypes import BOOL, FLOAT32, compute_type
+from shohin.ops.codebooks import NORMAL_FLOATS
 from shohin.specs import Array, DType, Shape, dtype_named
 
 
@@ -66,12 +67,6 @@ TYPES = [
     ]
 ]
 BY_SPELLING = {name.lower(): each for each in TYPES for name in (each.name, each.precision)}
-
-# The sixteen quantiles of a normal distribution that nf4's codes stand for.
-NORMAL_FLOATS = (
-    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
-    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
-)
 
 
 def element_type(spelling: str) -> ElementType:
