@@ -23,8 +23,12 @@ class PreparedModel(base.BackendRep):
         """The outputs, by position or by name, for a list, a dictionary or one array."""
         if options:
             raise InputError(f"run takes no options, but was given {', '.join(options)}")
-        if isinstance(inputs, list | tuple):
-            inputs = [np.asarray(each) for each in inputs]
+        specs = self._model.inputs
+        if isinstance(inputs, list | tuple) and len(inputs) == len(specs):
+            inputs = {
+                spec.name: each if spec.containers else np.asarray(each)
+                for spec, each in zip(specs, inputs, strict=True)
+            }
         results = self._model.run(inputs)
         names = [each.name for each in self._model.outputs]
         outputs: Any = base.namedtupledict("Outputs", names)

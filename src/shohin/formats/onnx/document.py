@@ -71,6 +71,8 @@ class Document:
                 file.contents, lambda part: len(part) > _LARGE, document._take_contents
             )
             document.proto.ParseFromString(b"".join(map(bytes, pieces)))
+        except wire.TooManyNodes as error:
+            raise ModelError(str(error)) from None
         except (ModelError, DecodeError, UnicodeDecodeError) as error:
             reason = error if isinstance(error, ModelError) else "it is damaged, or nested too deep"
             raise ModelError(f"{file.name} is not a valid ONNX model: {reason}") from None

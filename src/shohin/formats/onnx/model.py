@@ -6,45 +6,21 @@ import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from onnx import ValueInfoProto
 
-from shohin import ops
+from shohin import boundary, ops
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
-from shohin.formats.onnx import editing, parameters, pytorch
+from shohin.formats.onnx import containers, editing, parameters, pytorch
 from shohin.formats.onnx.document import Document, text
-from shohin.formats.onnx.lowering import Pass, lower_body, tensors_only
+from shohin.formats.onnx.lowering import Item, Pass, lower_body
 from shohin.formats.onnx.parsing import Parser, default_opset
-from shohin.formats.onnx.tensors import element_type
 from shohin.formats.source import Lowered, Opener, Source
 from shohin.ir.core import Value
 from shohin.ir.staging import ValueNeeded
-from shohin.specs import Array, DType, TensorSpec
+from shohin.specs import Array, Boundary, DType, TensorSpec
 
 _DATA_SUFFIX = ".data"
-
-
-def _spec(info: ValueInfoProto, side: str, otherwise: DType | None = None) -> TensorSpec:
-    name, kind = text(info.name), info.type.WhichOneof("value")
-    if kind is None:
-        if otherwise is None:
-            raise ModelError(f"{side} {name!r} has no type")
-        return TensorSpec(name, None, otherwise)
-    if kind != "tensor_type":
-        found = kind.removesuffix("_type").replace("_", " ")
-        raise UnsupportedError(f"{side} {name!r} is of {found} type: only tensors are supported")
-    stated = info.type.tensor_type
-    # Some exporters write -1 for a free dimension.
-    shape = tuple(
-        each.dim_value
-        if each.HasField("dim_value") and each.dim_value >= 0
-        else text(each.dim_param) or None
-        for each in stated.shape.dim
-    )
-    try:
-        dtype = element_type(stated.elem_type)
-    except (ModelError, UnsupportedError) as error:
-        raise type(error)(f"{side} {name!r}: {error}") from None
-    return TensorSpec(name, shape if stated.HasField("shape") else None, dtype)
 
 
 class OnnxModel(Source):
@@ -54,22 +30,46 @@ class OnnxModel(Source):
         self._destination: Path | None = None
         proto, parser = document.proto, Parser(document)
         self._body = body = parser.model()
-        self.format = f"ONNX, opset {default_opset(proto.opset_import)}"
+        opset = default_opset(proto.opset_import)
+        self.format = "ONNX" if opset is None else f"ONNX, opset {opset}"
         self.operators = dict(parser.operators)
         listed = {text(each.name): each for each in proto.graph.input}
         if len(listed) < len(proto.graph.input):
             raise ModelError("two of the graph's inputs have the same name")
         if not body.outputs:
             raise ModelError("the graph has no outputs")
-        self.inputs = [_spec(listed[name], "input") for name in body.inputs]
-        untyped = any(not each.type.WhichOneof("value") for each in proto.graph.output)
-        found = self._output_types() if untyped else {}
-        self.outputs = [_spec(each, "output", found.get(each.name)) for each in proto.graph.output]
+        self._read_boundary([listed[name] for name in body.inputs], tuple(parser.strings))
         self.defaults = {name: body.stored[name].array for name in listed if name in body.stored}
         constants = pytorch.constants_of(proto.graph)
         self.parameters, self.buffers, self.statistics = parameters.classify(body, constants)
         self.metadata = {text(each.key): text(each.value) for each in proto.metadata_props}
         self.companions = list(document.companions)
+
+    def _read_boundary(self, inputs: Sequence[ValueInfoProto], strings: tuple[str, ...]) -> None:
+        stated = [containers.declared(each, "input") for each in inputs]
+        contents = containers.follow(self._body, {each.name: each for each in stated}, strings)
+        self._takes = tuple(containers.completed(each, contents) for each in stated)
+        self.inputs = [each for spec in self._takes for each in boundary.carriers(spec)]
+        outputs = self._document.proto.graph.output
+        found = (
+            {} if all(each.type.WhichOneof("value") for each in outputs) else self._output_types()
+        )
+        found |= dict.fromkeys(contents.strings, np.dtype(object))
+        stated = [
+            TensorSpec(text(each.name), None, found[each.name])
+            if each.name in found and not each.type.WhichOneof("value")
+            else containers.declared(each, "output")
+            for each in outputs
+        ]
+        self._gives = tuple(containers.completed(each, contents) for each in stated)
+        self.outputs = [each for spec in self._gives for each in boundary.carriers(spec)]
+        if any(each.containers or each.dtype.hasobject for each in self._takes + self._gives):
+            self.boundary = Boundary(self._takes, self._gives, strings)
+
+    def _results(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> list[Item]:
+        carriers = iter(inputs)
+        arguments = [containers.unpacked(spec, carriers) for spec in self._takes]
+        return lower_body(self._body, arguments, {}, Pass(tensors))
 
     def _output_types(self) -> dict[str, DType]:
         """Found by a trial: people expose an inner value by adding its bare name to the outputs."""
@@ -78,21 +78,15 @@ class OnnxModel(Source):
             for each in self.inputs
         ]
         try:
-            results = lower_body(self._body, inputs, {}, Pass({}))
+            results = self._results(inputs, {})
         except (ShohinError, ValueNeeded):
             return {}
         pairs = zip(self._body.outputs, results, strict=True)
         return {name: value.dtype for name, value in pairs if isinstance(value, Value)}
 
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
-        results = lower_body(self._body, inputs, {}, Pass(tensors))
-        outputs = tensors_only(results, "the model's outputs")
-        for spec, value in zip(self.outputs, outputs, strict=True):
-            if value.dtype != spec.dtype:
-                raise ModelError(
-                    f"output {spec.name!r} is declared as {spec.dtype}, but is {value.dtype}"
-                )
-        return Lowered(outputs)
+        pairs = zip(self._gives, self._results(inputs, tensors), strict=True)
+        return Lowered([each for spec, item in pairs for each in containers.packed(spec, item)])
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> OnnxModel:
         document = self._document.copy()

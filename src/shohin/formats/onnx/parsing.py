@@ -14,14 +14,13 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 import shohin.formats.onnx.operators  # noqa: F401  (Importing it fills the registry.)
 from shohin import ops
 from shohin.errors import ModelError, UnsupportedError
-from shohin.formats.onnx import ordering, registry, schemas
+from shohin.formats.onnx import ordering, registry, schemas, wire
 from shohin.formats.onnx.document import Document, text
 from shohin.formats.onnx.lowering import Context, Item
 from shohin.formats.onnx.syntax import Body, Node, Stored
 from shohin.ir.core import TensorType, Value
 from shohin.specs import Array
 
-MAXIMUM_NODES = 500_000  # With every call of a function counted.
 MAXIMUM_NESTING = 32
 
 
@@ -46,6 +45,11 @@ def _names(values: Iterable[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _check_depth(depth: int) -> None:
+    if depth > MAXIMUM_NESTING:
+        raise ModelError(f"graphs and functions are nested more than {MAXIMUM_NESTING} deep")
+
+
 def _call(*arguments: Item, body: Body, context: Context) -> tuple[Item, ...]:
     return tuple(context.call(body, [*arguments, *[None] * (len(body.inputs) - len(arguments))]))
 
@@ -61,14 +65,31 @@ class Parser:
         self._refusals: dict[str, str] = {}  # Each reason, with the first node that it holds for.
         self._stored_names: Counter[str] = Counter()
         self._node_count = 0
+        # Each string's number. The first is the standard's default for a label that is unknown.
+        self.strings = {"_Unused": 0}
 
     def model(self) -> Body:
         proto = self.document.proto
+        wire.check_node_count(self._size(proto.graph.node, {}, 0))
         body = self._graph(proto.graph, _Scope(default_opset(proto.opset_import)))
         self._report()
         if body.captured:
             raise ModelError(f"nothing in the graph gives a value to {body.captured[0]!r}")
         return body
+
+    def _size(self, nodes: Sequence[NodeProto], sizes: dict[int, int], depth: int) -> int:
+        """The nodes that parsing would make, counted without it. `sizes` has the functions'."""
+        _check_depth(depth)
+        count = len(nodes)
+        for node in nodes:
+            for attribute in node.attribute:
+                if attribute.type == AttributeProto.GRAPH:
+                    count += self._size(attribute.g.node, sizes, depth + 1)
+            if function := self._functions.get((node.domain, node.op_type, node.overload)):
+                if id(function) not in sizes:
+                    sizes[id(function)] = self._size(function.node, sizes, depth + 1)
+                count += sizes[id(function)]
+        return count
 
     def _report(self) -> None:
         problems = [f"{node}: {reason}" for reason, node in self._refusals.items()]
@@ -87,7 +108,7 @@ class Parser:
             dense = tensor if isinstance(tensor, onnx.TensorProto) else None
             name = text((tensor.values if dense is None else dense).name)
             try:
-                array = self.document.array(tensor)
+                array = self._array(tensor)
                 stored[name] = self._stored(name, array, dense, scope, is_initializer=True)
             except UnsupportedError as error:
                 self._refusals.setdefault(str(error), f"initializer {name!r}")
@@ -116,8 +137,7 @@ class Parser:
         stored: dict[str, Stored],
         scope: _Scope,
     ) -> Body:
-        if scope.depth > MAXIMUM_NESTING:
-            raise ModelError(f"graphs and functions are nested more than {MAXIMUM_NESTING} deep")
+        _check_depth(scope.depth)
         scope = replace(scope, depth=scope.depth + 1)
         nodes = [node for proto in protos if (node := self._described(proto, stored, scope))]
         given = {*inputs, *stored}
@@ -143,6 +163,8 @@ class Parser:
         *,
         is_initializer: bool,
     ) -> Stored:
+        if proto is not None and proto.data_type == onnx.TensorProto.STRING:
+            return Stored("", array, None, False, holds_strings=True)
         if scope.in_function:  # All of a function's calls share it, so it cannot be replaced.
             return Stored("", array, None, False)
         self._stored_names[name] += 1
@@ -152,8 +174,7 @@ class Parser:
     def _described(self, proto: NodeProto, stored: dict[str, Stored], scope: _Scope) -> Node | None:
         """`_node`, with the node's name put on it and on its errors."""
         self._node_count += 1
-        if self._node_count > MAXIMUM_NODES:
-            raise ModelError(f"the model has more than {MAXIMUM_NODES} nodes")
+        wire.check_node_count(self._node_count)  # A graph given to a function counts at each use.
         label = text(proto.name or next(iter(proto.output), ""))
         description = f"{text(proto.op_type)} {label!r}"
         try:
@@ -194,6 +215,14 @@ class Parser:
         keywords = {key: self._value(each, scope) for key, each in attributes.items()}
         for key, value in keywords.items():
             operator.check_attribute(key, value)
+            kind = operator.parameters[key].annotation
+            if kind == registry.Strings:
+                keywords[key] = self._numbered(value)
+            elif kind == registry.String:
+                (keywords[key],) = self._numbered([value])
+            is_text = attributes[key].t.data_type == onnx.TensorProto.STRING
+            if is_text or (kind == registry.Strings and value):
+                node.string_attributes |= {key}
         operator.check_inputs(inputs, keywords)
         if name == "Constant":
             tensor = attributes["value"].t if "value" in attributes else None
@@ -238,6 +267,17 @@ class Parser:
                 found[text(attribute.name)] = scope.attributes[attribute.ref_attr_name]
         return found
 
+    def _numbered(self, strings: Iterable[str | bytes]) -> list[int]:
+        return [self.strings.setdefault(text(each), len(self.strings)) for each in strings]
+
+    def _array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+        if isinstance(tensor, onnx.TensorProto) and tensor.data_type == tensor.STRING:
+            numbers = self._numbered(tensor.string_data)
+            tensor = onnx.TensorProto(
+                name=tensor.name, data_type=tensor.INT64, dims=tensor.dims, int64_data=numbers
+            )
+        return self.document.array(tensor)
+
     def _value(self, attribute: AttributeProto, scope: _Scope) -> Any:
         match attribute.type:
             case AttributeProto.INT:
@@ -249,7 +289,7 @@ class Parser:
             case AttributeProto.STRINGS:
                 return [text(each) for each in attribute.strings]
             case AttributeProto.TENSOR:
-                return self.document.array(attribute.t)
+                return self._array(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
                 return self.document.array(attribute.sparse_tensor)
             case AttributeProto.GRAPH:

@@ -14,11 +14,15 @@ import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from shohin.errors import ModelError, UnsupportedError
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+
+# Attributes whose strings are data, such as labels. The operator is given each string's number.
+String = Annotated[int, "string"]
+Strings = Annotated[list[int] | None, "strings"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, Literal, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, defs
@@ -13,6 +13,7 @@ from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.onnx import registry, tensors
 from shohin.formats.onnx.syntax import Node
 from shohin.ir.core import TensorType
+from shohin.specs import Array
 
 _ANNOTATED_TYPES: dict[object, int] = {
     int: AttributeProto.INT,
@@ -22,8 +23,14 @@ _ANNOTATED_TYPES: dict[object, int] = {
     str: AttributeProto.STRING,
     list[int]: AttributeProto.INTS,
     list[int] | None: AttributeProto.INTS,
+    list[float]: AttributeProto.FLOATS,
     list[float] | None: AttributeProto.FLOATS,
+    list[str]: AttributeProto.STRINGS,
     list[str] | None: AttributeProto.STRINGS,
+    registry.String: AttributeProto.STRING,
+    registry.Strings: AttributeProto.STRINGS,
+    Array: AttributeProto.TENSOR,
+    Array | None: AttributeProto.TENSOR,
 }
 
 
@@ -124,7 +131,7 @@ def check_extension(node: Node, attributes: Mapping[str, AttributeProto]) -> Non
     for name in operator.attributes:
         parameter = operator.parameters[name]
         kind = parameter.annotation
-        kind = type(parameter.default) if get_origin(kind) is Literal else kind
+        kind = type(get_args(kind)[0]) if get_origin(kind) is Literal else kind
         if name not in attributes and parameter.default is parameter.empty:
             raise ModelError(f"the attribute {name!r} is missing")
         if name in attributes and attributes[name].type != _ANNOTATED_TYPES[kind]:

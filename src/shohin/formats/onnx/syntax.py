@@ -21,6 +21,7 @@ class Stored:
     array: Array
     proto: TensorProto | None  # None where the file has no dense tensor to write back to.
     is_initializer: bool
+    holds_strings: bool = False  # If so, `array` has their numbers.
 
     @cached_property
     def value(self) -> Value:
@@ -40,6 +41,8 @@ class Node:
     is_call: bool = False  # Of one of the model's own functions.
     wants_context: bool = False
     takes_containers: bool = False
+    string_attributes: frozenset[str] = frozenset()  # Those whose strings have become numbers.
+    reads_strings: bool = False  # For the operators that map either from strings or to them.
 
     @property
     def bodies(self) -> list[Body]:

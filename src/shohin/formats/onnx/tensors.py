@@ -42,9 +42,17 @@ def bit_width(dtype: DType) -> int:
     return int(re.findall(r"\d+", dtype.name)[0])  # As in "uint4" and "float8_e4m3fn".
 
 
+def check_rank(what: str, rank: int) -> None:
+    if rank > MAXIMUM_RANK:
+        raise ModelError(
+            f"{what} has {rank} axes, and the most that is supported is {MAXIMUM_RANK}"
+        )
+
+
 def _shape(name: str, extents: Shape) -> Shape:
+    check_rank(f"tensor {name!r}", len(extents))
     elements = math.prod(max(extent, 1) for extent in extents)
-    if min(extents, default=0) < 0 or len(extents) > MAXIMUM_RANK or elements > MAXIMUM_ELEMENTS:
+    if min(extents, default=0) < 0 or elements > MAXIMUM_ELEMENTS:
         raise ModelError(f"tensor {name!r} has the impossible shape {list(extents)}")
     return extents
 

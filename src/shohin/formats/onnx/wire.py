@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from shohin.errors import ModelError
 from shohin.specs import Array
+
+MAXIMUM_NODES = 500_000  # With every call of a function counted.
 
 VARINT, DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -20,8 +23,13 @@ _ROUTES = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
 }
+_LISTS = (7, 8, 9)  # An attribute's floats, integers and strings.
 
 Piece: TypeAlias = "bytes | memoryview | Array"
+
+
+class TooManyNodes(ModelError):
+    """The file may well be valid, unlike those that this module's other errors are about."""
 
 
 class Field(NamedTuple):
@@ -40,9 +48,16 @@ def _varint(message: memoryview, position: int) -> tuple[int, int]:
     raise ModelError("it is cut short or damaged: a number has no end")
 
 
-def fields(message: memoryview) -> Iterator[Field]:
-    position = 0
-    while position < len(message):
+def _spans(message: memoryview) -> Iterator[tuple[int, int, int, int, int]]:
+    """Each field's number and kind, where it starts, where its payload starts, and its end."""
+    position, end = 0, len(message)
+    while position < end:
+        # Most fields are short, with a byte of tag and a byte of length. A graph may have millions.
+        tag = message[position]
+        if tag & 0x87 == DELIMITED and position + 0x81 < end and message[position + 1] < 0x80:
+            first, position = position, position + 2 + message[position + 1]
+            yield tag >> 3, DELIMITED, first, first + 2, position
+            continue
         tag, start = _varint(message, position)
         kind = tag & 7
         if tag == 0:  # A download that reserves its space first, and is then stopped, ends so.
@@ -58,8 +73,18 @@ def fields(message: memoryview) -> Iterator[Field]:
             raise ModelError(f"it is damaged: a field has the unknown wire type {kind}")
         if stop > len(message):
             raise ModelError(f"it is cut short or damaged: {stop - len(message)} bytes are missing")
-        yield Field(tag >> 3, kind, message[start:stop], message[position:stop])
+        yield tag >> 3, kind, position, start, stop
         position = stop
+
+
+def fields(message: memoryview) -> Iterator[Field]:
+    for number, kind, first, start, stop in _spans(message):
+        yield Field(number, kind, message[start:stop], message[first:stop])
+
+
+def check_node_count(count: int) -> None:
+    if count > MAXIMUM_NODES:
+        raise TooManyNodes(f"the model has more than {MAXIMUM_NODES:,} nodes")
 
 
 def length(pieces: Sequence[Piece]) -> int:
@@ -83,6 +108,7 @@ def map_tensors(
     rewrite: Callable[[memoryview], list[Piece]],
 ) -> list[Piece]:
     """The model with its TensorProtos rewritten, as pieces to be joined. Nothing is copied."""
+    nodes = itertools.count(1)
 
     def visit(message: memoryview, kind: str, depth: int) -> list[Piece]:
         if kind == "tensor":
@@ -90,12 +116,17 @@ def map_tensors(
         if depth > _DEEPEST:
             raise ModelError(f"its messages are nested more than {_DEEPEST} deep")
         pieces: list[Piece] = []
-        for field in fields(message):
-            inner = _ROUTES[kind].get(field.number)
-            if inner and field.kind == DELIMITED and worth_entering(field.payload):
-                pieces += delimited(field.number, visit(field.payload, inner, depth + 1))
-            else:
-                pieces.append(field.whole)
-        return pieces
+        taken = 0  # The fields up to here are among the pieces.
+        for number, wire_type, first, start, stop in _spans(message):
+            if kind == "attribute" and number in _LISTS:
+                break  # It holds no tensor, and a forest's lists have millions of fields.
+            inner = _ROUTES[kind].get(number)
+            if inner == "node" and (count := next(nodes)) > MAXIMUM_NODES:
+                check_node_count(count)
+            if inner and wire_type == DELIMITED and worth_entering(message[start:stop]):
+                pieces.append(message[taken:first])
+                pieces += delimited(number, visit(message[start:stop], inner, depth + 1))
+                taken = stop
+        return [*pieces, message[taken:]]
 
     return visit(model, "model", 0)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from itertools import islice
 from typing import NamedTuple, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -17,6 +19,7 @@ MAXIMUM_LAYERS = 500_000  # With constants, and the layers of bodies.
 MAXIMUM_RANK = 24  # Operators may double a rank, and NumPy stops at 64.
 BODY_TAGS = ("body", "then_body", "else_body")
 SINKS = ("result", "assign")
+_LAYER = re.compile(rb"<\0?l\0?a\0?y\0?e\0?r\0?[\s/>]")  # UTF-16 has the zeros.
 
 
 class Port(NamedTuple):
@@ -77,15 +80,15 @@ class Network:
 
 def parse_xml(contents: memoryview) -> Element:
     """The tree. A document type is refused, and with it every entity that could be declared."""
+    # Counting first spares building a gigabyte of elements only to refuse them.
+    if next(islice(_LAYER.finditer(contents), MAXIMUM_LAYERS, None), None):
+        raise ModelError(f"the model has more than {MAXIMUM_LAYERS:,} layers")
     builder, parser = TreeBuilder(), expat.ParserCreate()
-    depth = layers = 0
+    depth = 0
 
     def start(tag: str, attributes: dict[str, str]) -> None:
-        nonlocal depth, layers
+        nonlocal depth
         depth += 1
-        layers += tag == "layer"
-        if layers > MAXIMUM_LAYERS:
-            raise ModelError(f"the model has more than {MAXIMUM_LAYERS:,} layers")
         if depth > MAXIMUM_DEPTH:
             raise ModelError(f"the XML nests more than {MAXIMUM_DEPTH} elements deep")
         builder.start(tag, attributes)
