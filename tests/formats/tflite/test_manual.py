@@ -42,4 +42,6 @@ def test_examples_run(tmp_path, monkeypatch):
 
 
 def test_every_operator_is_listed():
-    assert {name.removeprefix("custom ") for name in OPERATORS} <= set(re.findall(r"\w+", PAGE))
+    assert {name.removeprefix("custom ").split()[0] for name in OPERATORS} <= set(
+        re.findall(r"\w+", PAGE)
+    )

@@ -38,7 +38,7 @@ def test_operator_matches_litert(name):
 
 def test_every_operator_has_a_case():
     covered = {step[0] for graph in CASES.values() for step in graph.steps} | TESTED_ELSEWHERE
-    assert {name.removeprefix("custom ") for name in OPERATORS} == covered
+    assert {name.removeprefix("custom ").split()[0] for name in OPERATORS} == covered
 
 
 @pytest.mark.parametrize(

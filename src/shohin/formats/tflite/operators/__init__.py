@@ -2,6 +2,7 @@
 
 from shohin.formats.tflite.operators import (
     arithmetic,
+    blocks,
     control,
     detection,
     indexing,
@@ -16,6 +17,7 @@ from shohin.formats.tflite.operators.spectra import COMPLEX_OPERATORS
 __all__ = [
     "COMPLEX_OPERATORS",
     "arithmetic",
+    "blocks",
     "control",
     "detection",
     "indexing",
