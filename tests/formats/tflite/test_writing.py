@@ -119,7 +119,8 @@ def calibrated(source, trained, *arrays):
     source = source.with_tensors(trained)
     stand_ins = {name: ops.constant(array) for name, array in trained.items()}
     values = source.calibration_values([ops.constant(each) for each in arrays], stand_ins)
-    return source.with_ranges({k: (v.array.min(), v.array.max()) for k, v in values.items()})
+    pairs = zip(values, meaning(values.values), strict=True)
+    return source.with_ranges({name: (array.min(), array.max()) for name, array in pairs})
 
 
 def real_output(source, raw):
