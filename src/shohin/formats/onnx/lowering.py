@@ -11,6 +11,7 @@ import numpy as np
 
 from shohin.errors import ModelError
 from shohin.formats.onnx.syntax import Body, Node
+from shohin.formats.onnx.tensors import check_rank
 from shohin.formats.source import lowering
 from shohin.ir.core import Value
 from shohin.ir.shapes import require
@@ -98,6 +99,7 @@ def _lower_node(node: Node, scope: Mapping[str, Item], shared: Pass) -> tuple[It
     results = result if isinstance(result, tuple) else (result,)
     if len(results) < len(node.outputs):
         raise ModelError(f"it gives {len(results)} outputs, but names {len(node.outputs)}")
+    check_rank("its result", max((v.rank for v in results if isinstance(v, Value)), default=0))
     return results
 
 
