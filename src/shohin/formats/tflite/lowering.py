@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from shohin import ops
 from shohin.errors import ModelError
 from shohin.formats.source import lowering
+from shohin.formats.tflite.blockwise import expanded, with_block_layers
 from shohin.formats.tflite.checking import describe
 from shohin.formats.tflite.layer import Layer, raw, real
 from shohin.formats.tflite.model import ABSENT, MAXIMUM_OPERATORS, Model, Operator, Subgraph, Tensor
@@ -74,7 +75,7 @@ class Frame:
             if tensor.name in run.stand_ins
             or (tensor.is_quantized and index in self.values and is_float(self.values[index].dtype))
         }
-        operators = with_row_updates(subgraph)
+        operators = with_block_layers(subgraph, with_row_updates(subgraph))
         layers = [n for n, each in enumerate(operators) if OPERATORS[each.kind].product]
         last_layer = max(layers, default=0)
         for position, operator in enumerate(operators):
@@ -100,7 +101,7 @@ class Frame:
             return stand_in
         if tensor.stored is None:
             return ops.full(tensor.shape, 0, tensor.dtype)  # Checking lets only empty ones by.
-        return ops.constant(decode(tensor))
+        return ops.constant(expanded(tensor, self.tensors) if tensor.blocking else decode(tensor))
 
     def _lower(self, operator: Operator, is_hidden: bool) -> None:
         definition = OPERATORS[operator.kind]

@@ -14,6 +14,7 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.archive import member_bytes, open_archive, unzipping
+from shohin.formats.tflite.blockwise import BlockingTable
 from shohin.formats.tflite.model import Model, Operator, Sparsity, Subgraph, Tensor
 from shohin.formats.tflite.parsing import buffer_bytes
 from shohin.formats.tflite.schema import (
@@ -156,6 +157,13 @@ def _apply_edits(table: Any, subgraph: Subgraph, buffers: list[Array], codes: li
         table.tensors.append(
             _tensor_table(original, tensor, buffers) if tensor.edited else original
         )
+        if blocking := tensor.blocking:
+            table.tensors[-1].quantization = _new(
+                "QuantizationParameters",
+                detailsType=blocking.code,
+                details=BlockingTable(blocking),
+                quantizedDimension=original.quantization.quantizedDimension,
+            )
         if index != tensor.number or tensor.is_new:
             table.tensors[-1].name = tensor.name
     written = _listed(table.operators)
