@@ -72,14 +72,18 @@ _SETTINGS: dict[str, range | tuple[int, ...]] = {
     "com.microsoft.DynamicQuantizeMatMul": (2,),
     "com.microsoft.GatherBlockQuantized": (2,),
     "com.microsoft.GroupQueryAttention": (7, 8),
+    "com.microsoft.MRotaryEmbedding": (2, 3),
+    "com.microsoft.MatMulBnb4": (2,),
     "com.microsoft.MatMulIntegerToFloat": (2, 3),
     "com.microsoft.MatMulNBits": (2, 3),
+    "com.microsoft.QAttention": (3, 4),
+    "com.microsoft.QMoE": (3, 6, 9),
     "com.microsoft.QuantizeLinear": (1, 2),
     "com.microsoft.RotaryEmbedding": (2, 3),
 }
 _UNREADING = {"CastLike", "EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"}
 # How the names start, less their domain, of operators whose float inputs are all scales.
-_QUANTISED = ("DequantizeLinear", "QGemm", "QLinear")
+_QUANTISED = ("DequantizeLinear", "QEmbed", "QGemm", "QLinear")
 # These hand their first input on, rearranged, so its role is that of their result.
 _REARRANGING = {
     *("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
