@@ -37,7 +37,7 @@ class Scoring:
     cap: float = 0  # Unless it is 0, products are squashed to within it.
     blind_is_nan: bool = False  # Whether a query that sees nothing gives NaN, as a softmax does.
 
-    def scores(self, query: Value, key: Value, offset: Value, *mask: Value) -> Value:
+    def scores(self, query: Value, key: Value, bounds: Value, *mask: Value) -> Value:
         """[batch, heads, queries, keys], with minus infinity for what may not be seen."""
         shape = (*query.shape[:3], key.shape[2])
         product = matmul(_by_group(query, key), move_axis(widen(key), -1, -2))
@@ -46,9 +46,11 @@ class Scoring:
         scores = scores + mask[0] if mask else scores
         if not self.causal:
             return scores
-        places = reshape(offset, (offset.size, 1, 1, 1)) + iota((1, 1, shape[2], 1))
-        distance = places - iota((1, 1, 1, shape[3]))
-        seen = (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+        offset, count = split(reshape(bounds, (shape[0], 1, 1, 2)), 3, [1, 1])
+        keys = iota((1, 1, 1, shape[3]))
+        distance = offset + iota((1, 1, shape[2], 1)) - keys
+        seen = (distance >= 0) & (keys < count)
+        seen = seen & (distance < self.window) if self.window else seen
         return where(seen, scores, -np.inf)
 
 
@@ -74,7 +76,7 @@ class _Scored(Primitive):
 
 @dataclass(frozen=True)
 class Attention(_Scored):
-    """Takes queries, keys, values, an offset for each sample, and perhaps a mask to add.
+    """Takes queries, keys, values, each sample's offset and count of keys, and perhaps a mask.
 
     Gives the result, and for each query its top score and the inverse of its sum of powers. One
     logarithm would not do for both, since a mask may add a number that swamps it.
@@ -153,14 +155,15 @@ def attention(
     window: int = 0,
     cap: float = 0,
     sinks: Value | None = None,
+    count: Value | None = None,
     blind_is_nan: bool = False,
 ) -> Value:
     """softmax(scale * query key' + mask) value. The scale defaults to 1 / sqrt(size).
 
     `mask` broadcasts to [batch, heads, queries, keys]: floats to add, or whether a key is seen.
-    With `causal`, query i sees the keys up to `offset + i`, and later ones are never read. The
-    offset is one integer or one for each sample, and 0 by default. `sinks` are one more score for
-    each head, of a key whose value is zero.
+    With `causal`, query i sees the keys up to `offset + i`, of the first `count`, and later ones
+    are never read. Each is one integer or one for each sample. `sinks` are one more score for each
+    head, of a key whose value is zero.
     """
     require(
         query.rank == key.rank == value.rank == 4
@@ -175,8 +178,9 @@ def attention(
     # A cache of float16 is read as it lies.
     if not (key.dtype == value.dtype == np.float16 and wide.dtype == FLOAT32):
         key, value = cast(key, wide.dtype), cast(value, wide.dtype)
-    offset = constant(0, INT64) if offset is None else cast(offset, INT64)
-    operands = [wide, key, value, broadcast(reshape(offset, [offset.size]), [batch])]
+    given = offset or constant(0, INT64), count or constant(key.shape[2], INT64)
+    bounds = [broadcast(reshape(cast(x, INT64), (x.size, 1)), (batch, 1)) for x in given]
+    operands = [wide, key, value, concat(bounds, 1)]
     if mask is not None:
         mask = where(mask, constant(0, wide.dtype), -np.inf) if mask.dtype == BOOL else mask
         shape = (*query.shape[:3], key.shape[2])

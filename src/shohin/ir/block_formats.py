@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from shohin.ir.core import without_repeats
 from shohin.ir.shapes import require
 from shohin.specs import Array
 
@@ -205,6 +206,9 @@ def gguf_matrix(name: str, type_name: str, contents: Array, shape: Sequence[int]
     return BlockMatrix(name, rows, depth, kind.encoding, read, (by_row,))
 
 
+CODE_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
+
+
 def unpacked(packed: Array, bits: int) -> Array:
     """Rows of bytes as rows of their fields, the lowest first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
@@ -223,31 +227,38 @@ def linear_matrix(
 ) -> BlockMatrix:
     """A matrix of `(code - zero) * scale`, with a scale and a zero for each block of a row.
 
-    `packed` is rows of bytes, with codes of 2, 4 or 8 bits. `zeros` are integers that a code could
-    be, or floats; without them, zero is the middle code. `block` is a power of two from 16.
+    `packed` is rows of uint8 that hold codes of 2, 4 or 8 bits, or rows of one of `CODE_BITS`'
+    other types. Without `zeros`, zero is the middle code. `block` is a power of two from 16.
     """
-    span, middle = min(block, 256), 1 << bits - 1
-    encoding = Encoding(bits, span, span, middle, floats=scales.dtype.name)
-    if zeros is not None and zeros.dtype.kind in "iu":
-        encoding = replace(encoding, zero=middle - 1, base="scale")  # The rest then fits int8.
-    elif zeros is not None:
-        encoding = replace(encoding, zero=0, base="stored", floats="float32")
+    span, middle, highest = min(block, 256), 1 << bits - 1, (1 << bits) - 1
+    lift = middle * packed.dtype.name.startswith("int")  # It makes signed codes unsigned.
+    points = (
+        np.float32(middle) if zeros is None else without_repeats(zeros).astype(np.float32) + lift
+    )
+    encoding = Encoding(bits, span, span, base="stored", floats="float32")
+    if np.array_equal(points, np.clip(np.rint(points), 0, highest)):
+        encoding = Encoding(bits, span, span, int(points.min()), floats=scales.dtype.name)
+        if points.min() != points.max():  # From this zero, the rest of each fits int8.
+            encoding = replace(encoding, zero=middle - 1, base="scale")
     spans = -(-depth // span)
 
     def by_span(of_blocks: Array) -> Array:
         return np.repeat(of_blocks, block // span, 1)[:, :spans]
 
     def read(rows: slice | Array) -> Blocks:
-        codes = unpacked(packed[rows], bits)[:, : spans * span]
+        part = packed[rows]
+        codes = (
+            unpacked(part, bits) if part.dtype == np.uint8 else part.view(np.uint8) & highest ^ lift
+        )
+        codes = codes[:, : spans * span]
         codes = np.pad(codes, [(0, 0), (0, spans * span - codes.shape[1])])
         own = by_span(scales[rows])
-        if zeros is None:
+        if zeros is None or encoding.base == "none":
             return Blocks(codes, own)
+        rest = encoding.zero - lift - by_span(zeros[rows]).astype(np.float32)
         if encoding.base == "scale":
-            rest = encoding.zero - by_span(zeros[rows]).astype(np.int16)
             return Blocks(codes, own, base_multipliers=rest.astype(np.int8))
-        own = own.astype(np.float32)
-        return Blocks(codes, own, bases=-own * by_span(zeros[rows]).astype(np.float32))
+        return Blocks(codes, own.astype(np.float32), bases=own.astype(np.float32) * rest)
 
     stored = (packed, scales) if zeros is None else (packed, scales, zeros)
     return BlockMatrix(name, len(packed), depth, encoding, read, stored)

@@ -108,6 +108,7 @@ ANGLES = floats(12, 8), floats(12, 8)
 PARTS = floats(2, 3, 8), floats(2, 5, 8), floats(2, 5, 12)
 CASES = {
     "prompt": grouped(5, 0, [4, 4], 5),
+    "padded": grouped(5, 0, [4, 2], 5, *ANGLES, np.array([[3, 1, 4, 1, 5]] * 2), do_rotary=1),
     "no past": grouped(5, None, [4], 5, packed=True, scale=0.3),
     "unequal pasts": grouped(1, 6, [6, 3], 7, *ANGLES, do_rotary=1),
     "spare room": grouped(2, 9, [5], 6, *ANGLES, do_rotary=1, rotary_interleaved=1),
@@ -117,6 +118,7 @@ CASES = {
     "cap": grouped(3, 0, [2], 3, softcap=0.7, smooth_softmax=1),
     "sinks": grouped(3, 0, [2], 3, None, None, None, None, floats(4)),
     "cross": several(*PARTS, floats(28), int32([1, 1, 0, 1, 0], [0, 1, 1, 1, 1])),
+    "causal": several(floats(2, 1, 8), *PARTS[1:], unidirectional=1),
     "lengths": several(*PARTS, None, int32(5, 2), floats(1, 2, 3, 5), scale=0.2),
     "by head": several(PARTS[0], floats(2, 2, 5, 4), floats(2, 2, 5, 4), floats(24)),
     "past": several(
@@ -155,9 +157,10 @@ def test_attention_rotates_the_start_of_each_head():
     assert_close(found[0], reference(*several(*turned, values))[0])
 
 
-def test_a_length_past_the_cache_is_an_error():
+@pytest.mark.parametrize("last", [9, -5])
+def test_a_length_outside_the_cache_is_an_error(last):
     with pytest.raises(shohin.InputError, match="out of range"):
-        run(*grouped(1, 3, [9], 4))
+        run(*grouped(1, 3, [last], 4))
 
 
 def test_a_whole_decoder_reads_and_then_writes():

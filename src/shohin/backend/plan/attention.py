@@ -39,7 +39,7 @@ class _Attend(Unfused):
 
     def bind(self, operands: Operands, *inputs: Value) -> tuple[Kernel, list[View]]:
         others = inputs[-2:] if self.parts else ()
-        query, key, value, offset, *mask = inputs[: len(inputs) - len(others)]
+        query, key, value, bounds, *mask = inputs[: len(inputs) - len(others)]
         views, strides = zip(
             *(_strided(operands, each) for each in (query, key, value)), strict=True
         )
@@ -52,7 +52,7 @@ class _Attend(Unfused):
         kernel = (
             AttentionGradientKernel(*fields, self.parts) if self.parts else AttentionKernel(*fields)
         )
-        rest = [operands.dense(offset), *(view for view, _ in masks), *map(operands.dense, others)]
+        rest = [operands.dense(bounds), *(view for view, _ in masks), *map(operands.dense, others)]
         return kernel, [*views, *rest]
 
 

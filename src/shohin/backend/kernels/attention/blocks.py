@@ -51,7 +51,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class AttentionBase(Kernel):
-    """Its first pointers: queries, keys, values, offsets, and the mask if there is one."""
+    """Its first pointers: queries, keys, values, bounds, and the mask if there is one."""
 
     takes_extents = True
 
@@ -115,15 +115,16 @@ class AttentionBase(Kernel):
         """Room for a query, key or value."""
         return round_up(max(self.layout.size, self.layout.value_size), self.lanes)
 
-    def visible(self, offsets: Pointer, sample: Index, position: Index) -> tuple[Vector, Vector]:
+    def visible(self, bounds: Pointer, sample: Index, position: Index) -> tuple[Vector, Vector]:
         """The first key that a query sees, and the one after its last."""
-        code, keys = offsets.code, self.layout.keys
+        code, keys = bounds.code, self.layout.keys
         if not self.scoring.causal:
             return code.index(0), code.index(keys)
-        offset = (offsets + sample).load().at_least(-_FARTHEST).at_most(_FARTHEST)
+        offset, count = ((bounds + 2 * sample + n).load().at_least(-_FARTHEST) for n in (0, 1))
+        offset = offset.at_most(_FARTHEST)
         stop = offset + position + 1
         first = (stop - self.scoring.window).at_least(0) if self.scoring.window else code.index(0)
-        return first, stop.at_most(code.index(keys))
+        return first, stop.at_most(count.at_most(keys))
 
 
 class QueryBlock:

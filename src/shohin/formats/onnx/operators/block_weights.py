@@ -96,14 +96,6 @@ def matmul(
     return ops.cast(y if bias is None else y + ops.widen(bias), a.dtype)
 
 
-def _as_bytes(nibbles: Value) -> Value:
-    """Rows of int4 or uint4, as codes from 0 to 15 in pairs."""
-    assert nibbles.array is not None
-    codes = nibbles.array.view(np.uint8) & 15 ^ 8 * (nibbles.dtype.name == "int4")
-    codes = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
-    return ops.constant(codes[:, ::2] | codes[:, 1::2] << 4, np.uint8)
-
-
 @operator("com.microsoft.GatherBlockQuantized")
 def gather(
     table: Value,
@@ -140,13 +132,14 @@ def gather(
     indices = ops.cast(indices, INT64)
     present = (indices >= -shape[axis]) & (indices < shape[axis])
     indices, matrix = ops.where(present, indices, 0), None
-    if (table.rank, axis, along) == (2, 0, 1) and table.size and not is_float(table.dtype):
-        name, points = context.node.inputs[0], zeros
-        if in_bytes:
-            matrix = _stored_matrix(name, table, shape[1], bits, block, scales, zeros)
-        elif table.array is not None and (zeros is None or zeros.array is not None):
-            points = _as_bytes(zeros or ops.full(scales.shape, 0, table.dtype))
-            matrix = _stored_matrix(name, _as_bytes(table), shape[1], 4, block, scales, points)
+    if (
+        (table.rank, axis, along) == (2, 0, 1)
+        and table.size
+        and (in_bytes or "int4" in table.dtype.name)
+    ):
+        points = zeros if in_bytes or zeros else ops.full(scales.shape, 0, table.dtype)
+        stored = table, shape[1], bits if in_bytes else 4, block, scales, points
+        matrix = _stored_matrix(context.node.inputs[0], *stored)
     if matrix is not None:
         rows = block_rows(matrix, indices)
     else:

@@ -147,6 +147,8 @@ def multi_head_attention(
         for number in range(1 if key and key.rank == 4 else 3):
             shift = ops.reshape(ops.widen(biases[number]), (num_heads, 1, -1))
             parts[number] = ops.cast(ops.widen(parts[number]) + shift, query.dtype)
+    if unidirectional and parts[0].shape[2] not in (parts[1].shape[2], 1):
+        raise UnsupportedError("it is unidirectional, but its queries and keys differ in number")
     require((past_key is None) == (past_value is None), "past keys and values go together")
     if past_key and past_value:
         parts[1:] = ops.concat([past_key, parts[1]], 2), ops.concat([past_value, parts[2]], 2)
@@ -224,6 +226,7 @@ def group_query_attention(
     capacity = max(total, past_key.shape[2]) if past_key else total
     after = ops.reshape(ops.cast(last_positions, INT64), (batch, 1)) + 1
     first = ops.maximum(after - ops.constant(length, INT64), 0)
+    first = ops.where(after > 0, first, ops.constant(capacity, INT64))  # Which fails the check.
     places = ops.check_index(first + ops.iota((1, length)), capacity)
     if query_norm and key_norm:
         query = normalization.rms_norm(query, -1, qk_norm_epsilon, query_norm)
@@ -231,6 +234,8 @@ def group_query_attention(
     if do_rotary:
         require(cosines and sines, "do_rotary needs cos_cache and sin_cache")
         assert cosines and sines
+        if positions and total == length:  # A first prompt counts on from its first position.
+            positions = ops.slice_axis(ops.reshape(positions, [positions.size]), 0, 0, 1)
         same, other = _angles((cosines, sines), positions or places, length)
         query, key = (rotate(x, same, other, bool(rotary_interleaved)) for x in (query, key))
     key, value = (
@@ -241,6 +246,8 @@ def group_query_attention(
         score_bias = ops.pad_constant(score_bias, [(0, 0)] * 3 + [(0, spare)])
     if sinks is None and smooth_softmax == 1:
         sinks = ops.full([num_heads], 0, query.dtype)
+    require(local_window_size != 0, "local_window_size is 0, so no key is seen")
     window = max(local_window_size, 0)
-    y = attention(query, key, value, scale or None, score_bias, True, first, window, softcap, sinks)
+    options = scale or None, score_bias, True, first, window, softcap, sinks, after
+    y = attention(query, key, value, *options)
     return join_heads(y), key, value
