@@ -66,6 +66,8 @@ def _attend(layer: str, query: Value, key: Value, value: Value) -> Value:
 
 
 class GgufSource(Source):
+    reads_adapters = True
+
     def __init__(self, file: ModelFile) -> None:
         self._file = Container(file)
         self._decoder = decoder = Decoder(self._file)
