@@ -11,6 +11,7 @@ import numpy as np
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.strangers import failed_download
 from shohin.formats.tflite import FORMAT_NAMES
+from shohin.formats.tflite.blockwise import read_blocking
 from shohin.formats.tflite.model import (
     ABSENT,
     MAXIMUM_OPERATORS,
@@ -214,6 +215,8 @@ class _Parser:
         type_name = TYPE_NAMES.get(table.Type(), f"type {table.Type()}")
         dtype = DTYPES.get(type_name, NOTHING.dtype)
         parameters, stored = table.Quantization(), self.buffer(table.Buffer())
+        blocking = read_blocking(parameters, len(shape), self.is_circle)
+        parameters = None if blocking else parameters
         obstacle = self.obstacle(table, type_name, parameters)
         if table.IsVariable() and stored.any():
             obstacle = "variable tensors with stored contents"
@@ -226,8 +229,10 @@ class _Parser:
             quantization=self.affine(parameters, name, shape, dtype),
             stored=stored if is_constant or sparsity else None,
             sparsity=sparsity,
+            blocking=blocking,
             is_variable=bool(table.IsVariable()),
         )
+        require(is_constant or not blocking, f"tensor {name!r} is blockwise, but is no constant")
         check_storage(tensor)
         return tensor
 
@@ -237,7 +242,7 @@ class _Parser:
         if scalar(table._tab, 10, "Int8" if self.is_circle else "Uint32"):
             return "compressed tensors" if self.is_circle else "tensors in external buffers"
         if quantization is not None and quantization.DetailsType():
-            return "blockwise or custom quantisation"
+            return "custom, MX or multi-axis quantisation"
         return None
 
     def affine(self, table: Any, name: str, shape: Shape, dtype: DType) -> Affine | None:
