@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from shohin import checking
-from shohin.errors import InputError
+from shohin.errors import InputError, UnsupportedError
 from shohin.specs import Array, Boundary, Shape, TensorSpec
 
 ABSENT = -1
@@ -46,6 +46,28 @@ def shapes_in(layout: Array) -> list[Shape] | None:
     numbers = iter(rest)
     shapes = [tuple([next(numbers) for _ in range(rank)]) for rank in numbers]
     return None if count == ABSENT else shapes
+
+
+def as_arrays(outputs: Mapping[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """A model's outputs as plain arrays, to show or save: "name[key]" for each item or key."""
+    arrays = {}
+    for spec in specs:
+        found = outputs[spec.name]
+        if spec.keys:
+            for key in spec.keys:
+                arrays[f"{spec.name}[{key}]"] = np.array([row[key] for row in found], spec.dtype)
+        elif isinstance(found, list):
+            arrays.update((f"{spec.name}[{place}]", each) for place, each in enumerate(found))
+        elif found is not None:
+            arrays[spec.name] = found
+    return arrays
+
+
+def require_arrays(specs: Sequence[TensorSpec], user: str, strings: bool = False) -> None:
+    """Refuse what is not an array of numbers, or of strings if `strings` allows those."""
+    for spec in specs:
+        if spec.containers or (spec.dtype.hasobject and not strings):
+            raise UnsupportedError(f"{user} needs arrays of numbers, but the model has {spec}")
 
 
 @lru_cache(maxsize=8)

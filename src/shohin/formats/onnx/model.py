@@ -18,7 +18,7 @@ from shohin.formats.onnx.parsing import Parser, default_opset
 from shohin.formats.source import Lowered, Opener, Source
 from shohin.ir.core import Value
 from shohin.ir.staging import ValueNeeded
-from shohin.specs import Array, Boundary, DType, TensorSpec
+from shohin.specs import Array, Boundary, DType, TensorSpec, TrainingSettings
 
 _DATA_SUFFIX = ".data"
 
@@ -65,6 +65,10 @@ class OnnxModel(Source):
         self.outputs = [each for spec in self._gives for each in boundary.carriers(spec)]
         if any(each.containers or each.dtype.hasobject for each in self._takes + self._gives):
             self.boundary = Boundary(self._takes, self._gives, strings)
+        try:
+            boundary.require_arrays(self._takes, "training")
+        except UnsupportedError as error:
+            self.training = TrainingSettings(refusals=(str(error),))
 
     def _results(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> list[Item]:
         carriers = iter(inputs)
