@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from shohin.ir.core import Value, variable
 from shohin.ir.dtypes import FLOAT32, INT32, UINT32
 from shohin.ir.elementwise import cast, cos, iota, log, sqrt
-from shohin.runtime.abi import CALL_COUNTER
+from shohin.runtime.abi import CALL_COUNTER, ENTROPY
 
 
 def _mix(x: Value) -> Value:
@@ -25,6 +25,12 @@ def _mix(x: Value) -> Value:
 def call_key() -> Value:
     """A key that differs on every call. Take it outside any region."""
     return variable(CALL_COUNTER, (), UINT32)
+
+
+def entropy() -> Value:
+    """Bits that differ each time a model is loaded, but are zero in training and in C. Take them
+    outside any region."""
+    return variable(ENTROPY, (), UINT32)
 
 
 def derive_key(key: Value, stream: Value | int) -> Value:

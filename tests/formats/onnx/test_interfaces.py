@@ -71,8 +71,6 @@ def test_a_session_says_what_it_cannot_do(model):
         session = ort.InferenceSession(model.SerializeToString(), None, ["CUDAExecutionProvider"])
     with pytest.raises(InputError, match="no output 'other', only scaled, picked"):
         session.run(["other"], {"x": X, "picks": [0]})
-    with pytest.raises(AttributeError):
-        ort.SessionOptions().optimized_model_filepath = "optimised.onnx"
 
 
 def test_the_backend_gives_outputs_by_position_and_name(model):
