@@ -100,7 +100,7 @@ class _Dequantized:
         for node in self.views:
             if view is not None and isinstance(node.operation, Transpose):
                 view = view.transposed(node.inputs[0].shape, node.operation.order)
-        return view and view.runs
+        return None if view is None else view.runs
 
     def matrix(self, name: str, axis: int) -> BlockMatrix | None:
         """If its blocks run along this axis."""
@@ -154,7 +154,7 @@ class StoredBlocks:
         """x ((codes - zeros) * scales) -> a product on the codes; and likewise a gather."""
         if operation == Gather(0) and inputs[0].rank == 2:
             matrix = self._matrix(inputs[0], 1)
-            return matrix and apply(BlockRows(matrix), inputs[1])
+            return None if matrix is None else apply(BlockRows(matrix), inputs[1])
         for axis in (0, 1) if isinstance(operation, Matmul) and inputs[1].rank == 2 else ():
             if matrix := self._matrix(inputs[1], axis):
                 return apply(
