@@ -30,6 +30,7 @@ class Pass:
 
     tensors: Mapping[str, Value]  # The stand-ins for stored tensors.
     key: Value = field(default_factory=random.call_key)
+    entropy: Value = field(default_factory=random.entropy)
     true_counts: dict[Value, int] = field(default_factory=dict)  # Of the masks asked about so far.
 
 
@@ -54,8 +55,9 @@ class Context:
 
     def random_key(self, seed: float | None) -> Value:
         """A key for this node, which differs on each call and each turn of a loop."""
-        stream = self.node.number if seed is None else int(np.float32(seed).view(np.uint32))
-        return random.derive_key(self.shared.key, stream)
+        if seed is None:
+            return random.derive_key(self.shared.key ^ self.shared.entropy, self.node.number)
+        return random.derive_key(self.shared.key, int(np.float32(seed).view(np.uint32)))
 
     def call(self, body: Body, arguments: Sequence[Item], turn: Value | None = None) -> list[Item]:
         shared = self.shared

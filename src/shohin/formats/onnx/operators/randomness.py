@@ -1,4 +1,7 @@
-"""Operators that draw random numbers. Each call draws new ones, and a seed picks the stream."""
+"""Operators that draw random numbers. Each call draws new ones.
+
+With a seed, a model draws the same sequence each time that it is loaded.
+"""
 
 from __future__ import annotations
 
