@@ -18,6 +18,7 @@ from shohin.compiler.bundles import InferenceBundle
 from shohin.compiler.client import compile, described
 from shohin.compiler.identity import ModelHandle, ModelLike
 from shohin.compiler.jobs import Budget, Contents, Inference
+from shohin.compiler.precision import checked_precision
 from shohin.errors import InputError
 from shohin.runtime import abi, limits
 from shohin.runtime.pool import thread_count
@@ -213,9 +214,18 @@ def open_model(handle: ModelHandle, threads: int | None, budget: Budget | None =
     return model
 
 
-def load(model: ModelLike, threads: int | None = None, *, signature: str | None = None) -> Model:
+def load(
+    model: ModelLike,
+    threads: int | None = None,
+    precision: str = "float32",
+    *,
+    signature: str | None = None,
+) -> Model:
     """Load a model from its path or its bytes. By default it runs on all the cores it may use.
 
-    `signature` picks one of a TFLite file's, whose names the inputs and outputs then have.
+    With `precision="bfloat16"`, products take bfloat16 operands and are summed in float32, where
+    the processor has such instructions. `signature` picks one of a TFLite file's, whose names the
+    inputs and outputs then have.
     """
-    return open_model(ModelHandle(model, Loading(signature=signature)), threads)
+    loading = Loading(checked_precision(precision), signature=signature)
+    return open_model(ModelHandle(model, loading), threads)

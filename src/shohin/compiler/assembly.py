@@ -120,7 +120,7 @@ class _Assembler:
         kernel = step.kernel
         number = self.kernels.setdefault(kernel, len(self.kernels))
         name = type(kernel).__name__.removesuffix("Kernel")
-        details = tuple(step.origins), kernel.operations, step.complaint
+        details = tuple(step.origins), kernel.operations, step.complaint, kernel.factors
         yield Step(abi.KERNEL, number, kernel.tasks, arguments, name, *details)
         for buffer in dict.fromkeys(access.buffer for access in step.accesses):
             if buffer in self.planned.released:

@@ -54,6 +54,7 @@ class Step(NamedTuple):
     origins: tuple[str, ...] = ()  # The model's nodes that it computes.
     operations: int = 0
     complaint: str = ""  # What it means if the kernel fails.
+    factors: str = "float32"  # The type that it multiplies.
 
 
 @dataclass(frozen=True, eq=False)

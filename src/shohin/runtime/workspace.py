@@ -34,6 +34,7 @@ class StepTime:
     origins: tuple[str, ...]  # The model's nodes that it computes.
     seconds: float
     operations: int  # Multiplications and additions, as the plainest algorithm would count them.
+    factors: str = "float32"  # The type that it multiplies, such as "uint8" or "bfloat16".
 
 
 class OnDisk(NamedTuple):
@@ -186,7 +187,7 @@ class Executable:
         """Each kernel's median over several results of `run_timed`."""
         medians = np.median(np.array(runs), axis=0).tolist()
         return [
-            StepTime(step.kernel, tuple(step.origins), seconds, step.operations)
+            StepTime(step.kernel, tuple(step.origins), seconds, step.operations, step.factors)
             for step, seconds in zip(self.program.steps, medians, strict=True)
             if step.kind == abi.KERNEL
         ]

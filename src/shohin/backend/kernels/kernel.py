@@ -70,6 +70,11 @@ class Kernel:
         """The multiplications and additions that profiles credit it with."""
         return 0
 
+    @property
+    def factors(self) -> str:
+        """The type that it multiplies, whose peak profiles set its operations against."""
+        return "float32"
+
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
         """Write one task. Scratch, if any, is the last pointer, to bytes.
 
