@@ -41,7 +41,8 @@ class TensorSpec:
 
     def __str__(self) -> str:
         kinds = (*self.containers, "string" if self.dtype.hasobject else self.dtype.name)
-        return f"{self.name}: {' of '.join(kinds)} {format_shape(self.shape)}"
+        shape = f"by {', '.join(map(repr, self.keys))}" if self.keys else format_shape(self.shape)
+        return f"{self.name}: {' of '.join(kinds)} {shape}"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from shohin.cli import options
 from shohin.cli.fit import fit
 from shohin.cli.paths import check_outputs
 from shohin.cli.terminal import say, say_json
-from shohin.errors import InputError
+from shohin.errors import InputError, ModelError
 from shohin.sizes import format_size
 from shohin.specs import Shape
 
@@ -100,6 +100,7 @@ def compile_model(
     The options after --train describe the training step, as they do for fit.
     """
     from shohin.backend.codegen.cpus import named_target
+    from shohin.boundary import require_arrays
     from shohin.compiler.client import described
     from shohin.compiler.identity import ModelHandle
     from shohin.deploy.files import check_name, write_export
@@ -121,6 +122,10 @@ def compile_model(
     processor, threads = named_target(system, cpu), thread_count(threads)
     if train is None:
         source = described(handle := ModelHandle(model))
+        if source.boundary:
+            require_arrays((*source.boundary.inputs, *source.boundary.outputs), "the C export")
+        if source.training and source.training.misspelling:
+            raise ModelError(source.training.misspelling)
         if source.training and source.training.untrained:
             logging.getLogger("shohin").warning(
                 "%s has no saved weights, so the export has its initialisers' values", model
