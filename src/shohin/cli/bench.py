@@ -90,8 +90,10 @@ def bench(
 
 
 def _random_inputs(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    from shohin.boundary import require_arrays
     from shohin.data.inputs import given_shapes
 
+    require_arrays(specs, "making random inputs")
     given, random = given_shapes(specs, shapes), np.random.default_rng(0)
     inputs: dict[str, Array] = {}
     for spec in specs:

@@ -31,8 +31,8 @@ def inspect(model: Path, parameters: bool, as_json: bool) -> None:
     if as_json:
         record = {
             "format": found.format,
-            "inputs": [_spec_record(spec) for spec in found.inputs],
-            "outputs": [_spec_record(spec) for spec in found.outputs],
+            "inputs": [_spec_record(spec) for spec in (found.boundary or found).inputs],
+            "outputs": [_spec_record(spec) for spec in (found.boundary or found).outputs],
             "operators": dict(operators),
             "parameters": dict(found.parameters),
             "classes": found.classes,
@@ -44,8 +44,8 @@ def inspect(model: Path, parameters: bool, as_json: bool) -> None:
         return
     weights = sum(math.prod(shape) for shape in found.parameters.values())
     rows = [("Format", found.format)]
-    rows += [("Input", _spec_text(spec)) for spec in found.inputs]
-    rows += [("Output", _spec_text(spec)) for spec in found.outputs]
+    rows += [("Input", _spec_text(spec)) for spec in (found.boundary or found).inputs]
+    rows += [("Output", _spec_text(spec)) for spec in (found.boundary or found).outputs]
     rows.append(("Operators", ", ".join(f"{count} {name}" for name, count in operators)))
     rows.append(("Parameters", f"{weights:,} in {len(found.parameters)} tensors"))
     if usage.class_names or found.classes:

@@ -60,6 +60,7 @@ def run(
     input: in the model's order, or as NAME=FILE. Images, sounds and text are prepared as they were
     when Shohin fine-tuned the model.
     """
+    from shohin.boundary import as_arrays, require_arrays
     from shohin.cli.feeding import Feeder
     from shohin.model import load
     from shohin.training.metadata import Usage
@@ -72,11 +73,14 @@ def run(
     kept: list[dict[str, Array]] = []
     with Bar("Compiling") as bar:
         loaded = load(model, threads=threads)
+        require_arrays(loaded.inputs, "this command", strings=True)
         usage = Usage.from_metadata(loaded.metadata)
         named = options.named_shapes(shapes, loaded.inputs)
         feeder = Feeder(loaded.inputs, usage, named, **preparing)
         for done, call in enumerate(feeder.calls(inputs, texts), 1):
-            results = _joined([loaded.run(piece) for piece in call.pieces])
+            results = _joined(
+                [as_arrays(loaded.run(piece), loaded.outputs) for piece in call.pieces]
+            )
             readings = _readings(results, loaded, usage, call, top)
             bar.clear()
             if top and done == 1 and all(each.key != "classes" for each in readings.values()):
@@ -115,6 +119,8 @@ def _readings(
         spec = next(
             (each for each in model.outputs if each.name == answer.output), model.outputs[0]
         )
+        if spec.containers or spec.dtype.hasobject:
+            continue
         if (scores := answers.real_values(results[spec.name], spec)) is None:
             continue
         if answer.loss == "reconstruct":
