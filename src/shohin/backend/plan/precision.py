@@ -13,6 +13,7 @@ from shohin.backend.kernels.depthwise import ByteDepthwiseKernel, Stencil
 from shohin.backend.kernels.formula import operation_cost
 from shohin.backend.plan.fusion import Anchor
 from shohin.backend.plan.launches import Launch, Operands
+from shohin.backend.plan.stored_blocks import StoredBlocks
 from shohin.ir.control import If, Scan, While
 from shohin.ir.core import Node, Primitive, Value, apply
 from shohin.ir.dtypes import INT16
@@ -72,6 +73,7 @@ def keep_narrow(graph: Graph, target: Target) -> Graph:
     """Quantised layers in integers, and compressed weights at the size they were stored in."""
     if not _is_compressed(graph):
         return graph
+    graph = rewrite(graph, [StoredBlocks().rule])
     graph = use_integers(graph, target.byte_products)
     in_pairs = target.products_per_lane(INT16) == 2
     on_bytes = partial(contract_bytes, dtype=target.byte_products, in_pairs=in_pairs)

@@ -82,7 +82,7 @@ class Selection:
 
     @cached_property
     def _blocks(self) -> BlockSelection:
-        return BlockSelection(self.machine)
+        return BlockSelection(self.machine, self.bfloat16)
 
     def rule(self, operation: Primitive, inputs: list[Value]) -> Value | list[Value] | None:
         match operation:

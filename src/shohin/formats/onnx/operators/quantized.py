@@ -91,8 +91,23 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    steps = _centred(stored(x), zero and _spread(zero, x, axis, block_size), FLOAT32)
-    y = steps * ops.cast(_spread(scale, x, axis, block_size), FLOAT32)
+    steps, along = stored(x), axis % max(x.rank, 1)
+    whole = (
+        block_size > 0
+        and x.rank > 0
+        and axis in (along, along - x.rank)
+        and x.shape[along] % block_size == 0
+    )
+    if whole and scale.shape == replaced(x.shape, along, x.shape[along] // block_size):
+        # Whole blocks get an axis of their own, so that no scale is repeated.
+        steps = ops.reshape(steps, replaced(x.shape, along, scale.shape[along], block_size))
+        zero, scales = zero and ops.expand_axis(zero, along + 1), ops.expand_axis(scale, along + 1)
+    else:
+        zero, scales = (
+            zero and _spread(zero, x, axis, block_size),
+            _spread(scale, x, axis, block_size),
+        )
+    y = ops.reshape(_centred(steps, zero, FLOAT32) * ops.cast(scales, FLOAT32), x.shape)
     return ops.cast(y, element_type(output_dtype) if output_dtype else scale.dtype)
 
 
