@@ -7,29 +7,42 @@ import logging
 import os
 import queue
 import weakref
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from shohin import checking
 from shohin.compiler.bundles import InferenceBundle
-from shohin.compiler.client import compile, described
+from shohin.compiler.client import described
 from shohin.compiler.identity import ModelHandle, ModelLike
 from shohin.compiler.jobs import Budget, Contents, Inference
 from shohin.compiler.precision import checked_precision
+from shohin.compiler.variants import KEPT_JOBS, Variants, continued, free_extents, outline
 from shohin.errors import InputError
 from shohin.runtime import abi, limits
+from shohin.runtime.free import FreeExecutable, Unsuited
 from shohin.runtime.pool import thread_count
+from shohin.runtime.program import Program
 from shohin.runtime.workspace import Executable, StepTime, Workspace
-from shohin.specs import Array, Loading, TensorSpec
+from shohin.specs import Array, Loading, Shape, TensorSpec
 
 __all__ = ["Model", "load"]
 
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Any] | Array
-_KEPT_PROGRAMS = 32  # For the shapes used last; the others are in the cache folder.
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+# What leads a call to a program: its shapes, its optional inputs, and its answers so far.
+_Route: TypeAlias = tuple[tuple[Shape, ...], tuple[TensorSpec, ...], tuple[Contents, ...]]
 _models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _keep(recent: dict[Key, Item], key: Key, item: Item) -> Item:
+    if len(recent) >= KEPT_JOBS:
+        del recent[next(iter(recent))]
+    recent[key] = item
+    return item
 
 
 class _Caller:
@@ -37,17 +50,22 @@ class _Caller:
 
     def __init__(self, threads: int) -> None:
         self.workspace = Workspace(threads)
-        self.programs: dict[object, tuple[Executable, str]] = {}  # The one used last is last.
+        self.programs: dict[Program, Executable] = {}  # The one used last is last.
+        self.choices: dict[_Route | None, tuple[Inference, InferenceBundle]] = {}
         self.usual: Executable | None = None  # The last program, if it needs only its one input.
 
-    def load(self, bundle: InferenceBundle) -> tuple[Executable, str]:
+    def load(self, bundle: InferenceBundle, symbols: tuple[int, ...]) -> Executable:
         program, needs = bundle.programs["run"], bundle.footprint
-        if len(self.programs) >= _KEPT_PROGRAMS:
-            del self.programs[next(iter(self.programs))]
-        # The caller holds a copy of each port. The system can drop the pages of frozen weights.
-        ports = sum(port.bytes for port in (*program.inputs, *program.outputs))
-        limits.require(needs.arena + needs.weights - needs.frozen + ports, "the model")
-        return Executable(program, self.workspace), bundle.asks
+        executable = self.programs.pop(program, None)
+        if executable is None and program.sizing:
+            executable = FreeExecutable(program, self.workspace)
+        elif executable is None:
+            # The caller holds a copy of each port. The system can drop the pages of frozen weights.
+            ports = sum(port.bytes for port in (*program.inputs, *program.outputs))
+            limits.require(needs.arena + needs.weights - needs.frozen + ports, "the model")
+            executable = Executable(program, self.workspace)
+        _keep(self.programs, program, executable).lay_out(symbols)
+        return executable
 
     def seed(self, call: int, entropy: int) -> bool:
         """Whether the model draws random numbers."""
@@ -71,7 +89,8 @@ class Model:
         self._threads, self._budget = thread_count(threads), budget
         self._description = described(handle)
         self._handle = handle
-        self._bundle = lru_cache(_KEPT_PROGRAMS)(lambda job: compile(handle, job, None, budget))
+        self._variants = Variants(handle, budget)
+        self._grown: list[Array] = []  # The state whose shape changes, once it is assigned.
         self._output_names = [spec.name for spec in self._description.outputs]
         self._only_input = self._description.inputs[0].name if self._description.inputs else ""
         self._calls = itertools.count(1)
@@ -87,7 +106,7 @@ class Model:
 
     def _open_turns(self) -> None:
         """A call takes a turn and an idle caller. More calls than cores would only take memory."""
-        alone = self._description.state or self._budget
+        alone = self._description.state or self._description.growing or self._budget
         self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()
         for _ in range(1 if alone else max(len(os.sched_getaffinity(0)), 2)):
             self._turns.put(None)
@@ -110,13 +129,14 @@ class Model:
         self._turns.get()
         try:
             self._first.workspace.start_variables(self._description.state)
+            self._grown = []
         finally:
             self._turns.put(None)
 
     def run(self, inputs: Inputs) -> dict[str, Array]:
         """The outputs by name, in the model's order, for inputs by name, in order, or just one.
 
-        The first call with each new shape compiles, or loads from the cache.
+        The first call compiles, or loads from the cache. Other shapes then seldom need to.
         """
         only = inputs.get(self._only_input) if type(inputs) is dict and len(inputs) == 1 else inputs
         caller = self._take()
@@ -131,7 +151,7 @@ class Model:
             ):
                 port[...] = only
             else:
-                executable = self._ready(caller, *self._checked(inputs))
+                return dict(zip(self._output_names, self._call(caller, inputs), strict=True))
             executable.run()
             if len(outputs := executable.outputs) == 1:
                 return {self._output_names[0]: outputs[0].copy()}
@@ -144,17 +164,16 @@ class Model:
         """Each kernel's median time over `repeats` calls, in running order."""
         if repeats < 1:
             raise InputError(f"repeats must be at least 1, not {repeats}")
-        arrays, optional = self._checked(inputs)
-        runs: dict[Executable, list[list[float]]] = {}
+        runs: list[tuple[Executable, list[float]]] = []
         caller = self._take()
         try:
             for _ in range(repeats):
-                executable = self._ready(caller, arrays, optional)
-                runs.setdefault(executable, []).append(executable.run_timed())
+                self._call(caller, inputs, lambda each: runs.append((each, each.run_timed())))
+            last = runs[-1][0]
+            return last.step_times([seconds for each, seconds in runs if each is last])
         finally:
             self._idle.append(caller)
             self._turns.put(None)
-        return executable.step_times(runs[executable])
 
     def _take(self) -> _Caller:
         self._turns.get()
@@ -167,36 +186,82 @@ class Model:
         specs, optional = self._description.inputs, self._description.optional
         named = checking.by_name(inputs, specs, optional)
         given = tuple(spec for spec in optional if spec.name in named)
-        return [checking.with_type(spec, named[spec.name]) for spec in (*specs, *given)], given
+        arrays = [checking.with_type(spec, named[spec.name]) for spec in (*specs, *given)]
+        if self._grown:
+            given += self._description.growing
+            arrays += self._grown
+        return arrays, given
 
-    def _ready(
-        self, caller: _Caller, arrays: list[Array], optional: tuple[TensorSpec, ...]
-    ) -> Executable:
-        """The program for these inputs, filled with them."""
-        specs, call = self._description.inputs, next(self._calls)
-        shapes = tuple(array.shape for array in arrays)
-        answers: tuple[Contents, ...] = ()
-        while True:
-            key = shapes, optional, answers
-            if (found := caller.programs.pop(key, None)) is None:
-                for spec, shape in zip((*specs, *optional), shapes, strict=True):
-                    checking.check_shape(spec, shape)
-                others = tuple(
-                    zip((spec.name for spec in optional), shapes[len(specs) :], strict=True)
-                )
-                job = Inference(shapes[: len(specs)], others, answers, threads=self._threads)
-                found = caller.load(self._bundle(job))
-            executable, asks = caller.programs[key] = found
-            random = caller.seed(call, self._entropy)
+    def _call(
+        self, caller: _Caller, inputs: Inputs, run: Callable[[Executable], object] | None = None
+    ) -> list[Array]:
+        """The outputs. With `run`, which is given the filled program, a batch stays whole."""
+        arrays, optional = self._checked(inputs)
+        caller.usual, call = None, next(self._calls)
+        route: _Route | None = (tuple(array.shape for array in arrays), optional, ())
+        job, bundle = self._choose(caller, route)
+        if run is None and 0 < bundle.most_samples < len(arrays[0] if bundle.most_samples else ()):
+            count = -(-len(arrays[0]) // bundle.most_samples)
+            parts = zip(*(np.array_split(array, count) for array in arrays), strict=True)
+            columns = zip(*(self._call(caller, part) for part in parts), strict=True)
+            return list(map(np.concatenate, columns))
+        for attempt in itertools.count(1):
+            executable = caller.load(bundle, job.symbols[: job.free_count] if job.symbols else ())
+            is_random = caller.seed(call, self._entropy)
             for port, array in zip(executable.inputs, arrays, strict=True):
                 port[...] = array
-            if not asks:
-                plain = len(arrays) == 1 and not (optional or answers or random)
-                caller.usual = executable if plain else None
-                return executable
-            executable.run()
-            (answer,) = executable.outputs
-            answers += ((answer.shape, answer.dtype.name, answer.tobytes()),)
+            try:
+                (run if run and not (bundle.asks or bundle.is_unfinished) else Executable.run)(
+                    executable
+                )
+                found = executable.symbols if bundle.is_unfinished else None
+            except Unsuited as unsuited:
+                found = unsuited.symbols
+            if found is not None:
+                job, bundle = self._variants.find(continued(job, found, attempt))
+                route = None
+            elif bundle.asks:
+                (answer,) = executable.outputs
+                contents = answer.shape, answer.dtype.name, answer.tobytes()
+                route = route and (*route[:2], (*route[2], contents))
+                job, bundle = self._choose(caller, route, job, contents)
+            else:
+                break
+        is_plain = attempt == len(arrays) == 1 and not (optional or is_random or executable.pauses)
+        outputs = list(map(np.ndarray.copy, executable.outputs))
+        count = len(self._output_names)
+        self._grown = outputs[count:]
+        caller.usual = executable if is_plain and not self._grown else None
+        return outputs[:count]
+
+    def _choose(
+        self, caller: _Caller, route: _Route | None, job: Inference | None = None, *answer: Contents
+    ) -> tuple[Inference, InferenceBundle]:
+        """The program that a call starts with or, given its job so far, that follows an answer."""
+        if route in caller.choices:
+            return caller.choices[route]
+        if job is None:
+            assert route is not None
+            job = self._first_job(*route[:2])
+        choice = self._variants.find(replace(job, answers=(*job.answers, *answer)))
+        sizing = choice[1].programs["run"].sizing
+        if route is not None and (sizing is None or sizing.symbols == choice[0].free_count):
+            _keep(caller.choices, route, choice)
+        return choice
+
+    def _first_job(self, shapes: Sequence[Shape], optional: Sequence[TensorSpec]) -> Inference:
+        """A budget is kept for one shape at a time, so under one there are no symbols."""
+        specs, count = (*self._description.inputs, *optional), len(self._description.inputs)
+        for spec, shape in zip(specs, shapes, strict=True):
+            checking.check_shape(spec, shape)
+        outlines = tuple(shapes if self._budget else map(outline, specs, shapes))
+        return Inference(
+            outlines[:count],
+            tuple(zip((spec.name for spec in optional), outlines[count:], strict=True)),
+            exact=self._budget is not None,
+            symbols=free_extents(outlines, shapes),
+            threads=self._threads,
+        )
 
 
 def _after_fork() -> None:

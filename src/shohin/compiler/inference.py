@@ -1,27 +1,37 @@
-"""A model's forward pass as a graph, for the shapes of one call."""
+"""A model's forward pass as a graph, and the program that runs it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from shohin import ops
-from shohin.compiler.bundles import Footprint, InferenceBundle, Paging
+from shohin.backend.plan.sheets import conditions_for
+from shohin.compiler import free
+from shohin.compiler.assembly import assemble
+from shohin.compiler.bundles import Fixing, Footprint, InferenceBundle, Paging
 from shohin.compiler.jobs import Budget, Contents, Inference
+from shohin.compiler.pipeline import Planned
 from shohin.compiler.toolchain import Toolchain, code_bytes
-from shohin.errors import InputError, MemoryBudgetError
+from shohin.errors import InputError, MemoryBudgetError, ShohinError
 from shohin.formats.source import Source
+from shohin.ir.assumptions import Assumptions
 from shohin.ir.core import Value
+from shohin.ir.extents import Defeated, judged_by
 from shohin.ir.graphs import Graph
 from shohin.ir.shapes import ShapeError
-from shohin.ir.staging import ValueNeeded, answering
-from shohin.runtime.program import Role
+from shohin.ir.staging import Settling, SymbolsNeeded, ValueNeeded, answering
+from shohin.runtime.program import Program, Role
 from shohin.sizes import MEBIBYTE, format_size
 from shohin.specs import Array, Shape, dtype_named
 from shohin.transforms.batching import in_parts, is_same_for_fewer, keeps_samples_apart
 
-_LARGEST_TENSOR = 16 << 20  # Bytes: about half of a large last-level cache.
+_TRIED_SIZES = (2, 224), (1, 224), (2, 32), (1, 16000)  # Of a first axis, and of the others.
+_MOST_COMPUTED = 256
 _HEADROOM = 2 * MEBIBYTE  # Of a budget, so that a slightly larger process can use the same bundle.
 
 
@@ -40,11 +50,12 @@ def forward_graph(
     inputs: Sequence[Value],
     tensors: Mapping[str, Value],
     answers: Sequence[Contents] = (),
+    settling: Settling | None = None,
 ) -> Graph:
     """Its inputs are those of `inputs` that are not constants. May raise ValueNeeded."""
     state = {name: ops.variable(name, a.shape, a.dtype) for name, a in source.state.items()}
     try:
-        with answering(list(map(_array, answers))):
+        with answering(list(map(_array, answers)), settling):
             lowered = source.lower(inputs, {**tensors, **state})
     except ShapeError as error:
         pairs = list(zip(source.inputs, inputs, strict=True))
@@ -52,32 +63,136 @@ def forward_graph(
             raise  # The caller chose nothing, so the fault is the file's.
         given = ", ".join(f"{spec.name!r} of shape {list(value.shape)}" for spec, value in pairs)
         raise InputError(f"the model cannot run on {given}: {error}") from None
-    free = tuple(value for value in inputs if value.array is None)
-    return Graph(free, tuple(lowered.outputs), lowered.updates)
+    given = tuple(value for value in inputs if value.array is None)
+    return Graph(given, tuple(lowered.outputs), lowered.updates)
 
 
-def inference_graph(source: Source, job: Inference) -> tuple[Graph, str]:
-    """The graph; and, if it stops short at a value that decides a shape, which value that is."""
+def _lowered(
+    source: Source, job: Inference, shapes: Sequence[Shape], settling: Settling | None
+) -> tuple[Graph, str]:
+    """The graph; and, if it stops short at a value that decides a shape, which value that is.
+
+    The state that changes its shape comes in with the optional inputs, and goes out last.
+    """
     fixed = {name: ops.constant(_array(contents)) for name, contents in job.constants}
+    count = len(source.inputs)
     inputs = [
         fixed.pop(spec.name) if spec.name in fixed else value
-        for spec, value in zip(source.inputs, arguments(source, job.shapes), strict=True)
+        for spec, value in zip(source.inputs, arguments(source, shapes[:count]), strict=True)
     ]
-    optional = {n: ops.argument(shape, source.defaults[n].dtype) for n, shape in job.optional}
+    dtypes = {name: array.dtype for name, array in source.defaults.items()} | dict(source.growing)
+    optional = {
+        name: ops.argument(shape, dtypes[name])
+        for (name, _), shape in zip(job.optional, shapes[count:], strict=True)
+    }
     given = tuple(value for value in (*inputs, *optional.values()) if value.array is None)
     try:
-        graph = forward_graph(source, inputs, optional | fixed, job.answers)
+        graph = forward_graph(source, inputs, optional | fixed, job.answers, settling)
     except ValueNeeded as needed:
         return Graph(given, (needed.value,)), str(needed)
-    if job.answers or job.constants or optional or source.state:
-        return graph.with_results(given, graph.results), ""
-    return _in_micro_batches(source, graph), ""
+    except SymbolsNeeded:
+        return Graph(given, ()), ""
+    updates = dict(graph.updates)
+    grown = [updates.pop(name) for name in source.growing]
+    return Graph(given, (*graph.outputs, *grown), updates), ""
+
+
+def _named(program: Program, source: Source, job: Inference, stops_short: bool) -> Program:
+    """Any further outputs are for the program's own use, and are dropped."""
+    named = [spec for spec in source.inputs if spec.name not in dict(job.constants)]
+    ports: list[tuple[Role, str]] = [("input", spec.name) for spec in named]
+    ports += [("input", name) for name, _ in job.optional]
+    results: list[tuple[Role, str]] = [("output", spec.name) for spec in source.outputs]
+    results += [("state", name) for name in source.growing]
+    results = [("output", "")] if stops_short else results
+    return replace(program, outputs=program.outputs[: len(results)]).with_ports(ports + results)
+
+
+def _settles(source: Source, job: Inference) -> bool:
+    """A call that finds its program unsuited starts again, so it must not have changed state."""
+    return not job.exact and not source.state
+
+
+def _free_plan(
+    source: Source, job: Inference, tools: Toolchain, assumptions: Assumptions
+) -> tuple[free.FreeGraph, Planned] | Fixing:
+    try:
+        lower = partial(_lowered, source, job)
+        built = free.free_graph(lower, job, assumptions, _settles(source, job))
+        with judged_by(assumptions):
+            return built, tools.plan(built.graph)
+    except Exception as error:  # Code that needs an integer fails in ways of its own.
+        return free.fixing_for(error, source, job, assumptions)
+
+
+def _free_bundle(source: Source, job: Inference, tools: Toolchain) -> InferenceBundle:
+    # Sizes that the data decide tend to be alike, so the rest are guessed from the last one found.
+    # A wrong guess only makes a program that this call finds unsuited, and that another may suit.
+    guesses = job.symbols[job.free_count :][-1:] * _MOST_COMPUTED
+    for values in dict.fromkeys([(*job.symbols, *guesses), job.symbols]):
+        assumptions = Assumptions(values)
+        if not isinstance(found := _free_plan(source, job, tools, assumptions), Fixing):
+            break
+    if not isinstance(found, Fixing):
+        built, planned = found
+        symbols = job.free_count + built.settled
+        try:
+            program = assemble(planned, tools.save, tools.generate, symbols, assumptions.conditions)
+        except Defeated as error:
+            found = free.fixing_for(error, source, job, assumptions)
+    conditions = conditions_for(assumptions.conditions)
+    if isinstance(found, Fixing):
+        return InferenceBundle(programs={}, conditions=conditions, fixing=found)
+    stops_short = built.is_unfinished or bool(built.asks)
+    is_plain = not (stops_short or built.settled or job.answers or job.optional or source.growing)
+    return InferenceBundle(
+        programs={"run": _named(program, source, job, stops_short)},
+        asks=built.asks,
+        conditions=conditions,
+        is_unfinished=built.is_unfinished,
+        most_samples=free.most_samples(built.graph) if is_plain else 0,
+    )
+
+
+def obstacle(source: Source, tools: Toolchain) -> str:
+    """See `jobs.Freedom`. A model that takes none of the sizes tried is not blamed."""
+    if any(spec.shape is None for spec in source.inputs):
+        return ""
+    outlines = tuple(
+        tuple(each if isinstance(each, int) else None for each in spec.shape or ())
+        for spec in source.inputs
+    )
+    for batch, side in _TRIED_SIZES:
+        sizes = [
+            side if axis else batch for each in outlines for axis, n in enumerate(each) if n is None
+        ]
+        job = Inference(outlines, exact=False, symbols=(*sizes, *[side] * _MOST_COMPUTED))
+        found = _free_plan(source, job, tools, Assumptions(job.symbols))
+        if not isinstance(found, Fixing):
+            return found[0].asks
+        if found.reason:
+            shapes = [
+                tuple(n or side if axis or n else batch for axis, n in enumerate(each))
+                for each in outlines
+            ]
+            with suppress(ShohinError):
+                _lowered(source, Inference(outlines), shapes, None)
+                return found.reason
+    return ""
 
 
 def inference_bundle(
     source: Source, job: Inference, tools: Toolchain, budget: Budget | None
 ) -> InferenceBundle:
-    graph, asks = inference_graph(source, job)
+    if job.symbols:
+        assert budget is None
+        return _free_bundle(source, job, tools)
+    settling = Settling(0, 0) if _settles(source, job) else None
+    graph, asks = _lowered(source, job, free.with_symbols(job.outlines), settling)
+    if settling and settling.values:
+        return _free_bundle(source, job, tools)
+    if not (asks or job.answers or job.constants or job.optional or source.state or source.growing):
+        graph = _in_micro_batches(source, graph)
     planned, paging = tools.plan(graph), Paging.NOTHING
 
     def footprint() -> Footprint:
@@ -96,11 +211,7 @@ def inference_bundle(
             f"it does is {minimum}MiB",
             minimum * MEBIBYTE,
         )
-    named = [spec for spec in source.inputs if spec.name not in dict(job.constants)]
-    ports: list[tuple[Role, str]] = [("input", spec.name) for spec in named]
-    ports += [("input", name) for name, _ in job.optional]
-    ports += [("output", "")] if asks else [("output", spec.name) for spec in source.outputs]
-    program = tools.program(planned).with_ports(ports)
+    program = _named(tools.program(planned), source, job, bool(asks))
     return InferenceBundle(
         programs={"run": program}, footprint=footprint(), paging=paging, asks=asks
     )
@@ -110,7 +221,7 @@ def _in_micro_batches(source: Source, graph: Graph) -> Graph:
     """A large batch runs in parts whose tensors stay in the cache, if that changes nothing."""
     size = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].shape else 1
     largest = max((node.outputs[0].type.bytes for node in graph.nodes if node.inputs), default=0)
-    fitting = max(size * _LARGEST_TENSOR // max(largest, 1), 1)
+    fitting = max(size * free.LARGEST_TENSOR // max(largest, 1), 1)
     if fitting >= size or not keeps_samples_apart(graph, size):
         return graph
     micro = max(each for each in range(1, fitting + 1) if size % each == 0)

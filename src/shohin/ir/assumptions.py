@@ -32,6 +32,7 @@ class Assumptions:
         self.replacements: dict[Atom, int] = {}
         self.defeat: Defeated | None = None
         self._floors: dict[Terms, int] = {}  # The least that each of these sums may be.
+        self._answers: dict[str, bool] = {}
         self._learnt: dict[Atom, int] = {}
         self._equalities: list[tuple[Extent, str]] = []
         self._is_reading = False
@@ -59,11 +60,11 @@ class Assumptions:
         )
 
     def is_natural(self, extent: Extent) -> bool:
-        if self._is_above(extent, 0):
-            return True
-        answer = extents.value_at(extent, self.values) >= 0
-        self._require_natural(extent if answer else -1 - extent)
-        return answer
+        if extent.text not in self._answers:
+            answer = self._answers[extent.text] = extents.value_at(extent, self.values) >= 0
+            if not self._is_above(extent, 0):
+                self._require_natural(extent if answer else -1 - extent)
+        return self._answers[extent.text]
 
     def is_zero(self, extent: Extent) -> bool:
         if not self._is_reading or self._is_above(extent, 1):

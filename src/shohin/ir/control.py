@@ -278,6 +278,12 @@ def scan(
     return list(apply_many(operation, *inputs))
 
 
+def regions(operation: Primitive) -> list[Graph]:
+    if isinstance(operation, If):
+        return [operation.then, operation.otherwise]
+    return [operation.body] if isinstance(operation, While | Scan) else []
+
+
 def with_regions(operation: Primitive, change: Callable[[Graph], Graph]) -> Primitive:
     """The operation with each of its regions, if it has any, changed."""
     if isinstance(operation, If):

@@ -20,7 +20,7 @@ from shohin.errors import UnsupportedError
 from shohin.ir import extents
 from shohin.ir.extents import is_free, same
 from shohin.ir.shapes import MAXIMUM_ELEMENTS, ShapeError
-from shohin.runtime import limits
+from shohin.runtime import limits, sheet
 from shohin.specs import Array, DType, Shape
 
 if TYPE_CHECKING:
@@ -186,11 +186,13 @@ def origin(description: str) -> Iterator[None]:
 def _require_possible(shape: Sequence[int]) -> None:
     """A free extent is never zero: where it would be, a program for zero is compiled."""
     size = math.prod(shape)
-    if not all(extent > 0 or extent == 0 for extent in shape):
-        raise ShapeError(f"a tensor of shape {list(shape)} cannot exist")
-    if is_free(size) and size >= extents.LARGEST:
-        raise extents.Defeated(size)
-    if not is_free(size) and size > MAXIMUM_ELEMENTS:
+    if not is_free(*shape):
+        is_possible = min(shape, default=0) >= 0 and size <= MAXIMUM_ELEMENTS
+    else:
+        is_possible = all(extent > 0 or extent == 0 for extent in shape)
+        if is_possible and size >= sheet.LARGEST:
+            raise extents.Defeated(size)
+    if not is_possible:
         raise ShapeError(f"a tensor of shape {list(shape)} cannot exist")
 
 
@@ -211,7 +213,8 @@ class Node:
         inferred = operation.infer(*(value.type for value in inputs))
         types = (inferred,) if isinstance(inferred, TensorType) else inferred
         for each in types:
-            _require_possible(each.shape)
+            if not inputs or each.shape is not inputs[0].shape:
+                _require_possible(each.shape)
         self.outputs = tuple(Value(self, each) for each in types)
 
     @property

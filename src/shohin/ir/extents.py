@@ -24,7 +24,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
-LARGEST = 2**31  # No symbol reaches it, and no tensor of a free shape has that many elements.
+from shohin.runtime.sheet import LARGEST
+
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "quotient": lambda a, b: a // b if b > 0 else 0,
     "most": max,
@@ -69,6 +70,7 @@ class Defeated(Exception):
 
 
 class Judge(Protocol):
+    values: Sequence[int]  # Of the symbols, in the call at hand.
     replacements: dict[Atom, int]  # Atoms that are known to equal something else.
 
     def is_zero(self, extent: Extent) -> bool: ...
@@ -97,45 +99,48 @@ else:
     _Integer = object
 
 
-@lru_cache(maxsize=4096)
 def _sum(left: Terms, right: Terms, sign: int) -> int:
     return from_terms([*left, *((atoms, sign * factor) for atoms, factor in right)])
 
 
-@lru_cache(maxsize=4096)
 def _product(left: Terms, right: Terms) -> int:
     return from_terms((tuple(sorted(a + b)), x * y) for a, x in left for b, y in right)
 
 
-def _arithmetic(function: Callable[[int, int], Any]) -> Any:
-    def method(self: Extent, other: object) -> Any:
-        if isinstance(other, Extent):
+def _arithmetic(function: Callable[[int, int], Any], is_pure: bool = False) -> Any:
+    """A method of Extent. A pure one never asks the judge, so its results are remembered."""
+
+    def method(self: Extent, other: Any) -> Any:
+        if type(other) is not int and type(other) is not Extent:
+            if isinstance(other, float | np.floating):
+                raise Defeated(self)
+            if not isinstance(other, int | np.integer):
+                return NotImplemented
+            other = int(other)
+        if not is_pure:
             return function(self, other)
-        if isinstance(other, int | np.integer):
-            return function(self, int(other))
-        if isinstance(other, float | np.floating):
-            raise Defeated(self)
-        return NotImplemented
+        key = function, other if type(other) is int else other.text
+        if (result := self.results.get(key)) is None:
+            result = self.results[key] = function(self, other)
+        return result
 
     return method
 
 
 class Extent(_Integer):
     terms: Terms
+    text: str
+    results: dict[object, int]
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
         return _bounds(self.terms)
 
     def __repr__(self) -> str:
-        products = (
-            "*".join([*([str(factor)] if factor != 1 or not atoms else []), *atoms])
-            for atoms, factor in self.terms
-        )
-        return " + ".join(products).replace("+ -", "- ")
+        return self.text
 
     def __hash__(self) -> int:
-        return hash(self.terms)
+        return hash(self.text)
 
     def __index__(self) -> NoReturn:
         raise Defeated(self)
@@ -146,12 +151,13 @@ class Extent(_Integer):
         return self != 0
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, float | np.floating) and float(other).is_integer():
+        if isinstance(other, Extent):
+            if self.text == other.text:
+                return True
+        elif isinstance(other, (int, np.integer, float, np.floating)) and other % 1 == 0:
             other = int(other)
-        if not isinstance(other, int | Extent | np.integer):
+        else:
             return NotImplemented
-        if isinstance(other, Extent) and self.terms == other.terms:
-            return True
         if (judge := current_judge.get()) is None:
             return False
         difference = self - other
@@ -161,15 +167,16 @@ class Extent(_Integer):
         return low <= 0 <= high and judge.is_zero(difference)
 
     def __neg__(self) -> int:
-        return _sum((), self.terms, -1)
+        negated: int = self * -1
+        return negated
 
     def __abs__(self) -> int:
         return most(self, -self)
 
-    __add__ = __radd__ = _arithmetic(lambda a, b: _sum(terms_of(a), terms_of(b), 1))
-    __sub__ = _arithmetic(lambda a, b: _sum(terms_of(a), terms_of(b), -1))
-    __rsub__ = _arithmetic(lambda a, b: _sum(terms_of(b), terms_of(a), -1))
-    __mul__ = __rmul__ = _arithmetic(lambda a, b: _product(terms_of(a), terms_of(b)))
+    __add__ = __radd__ = _arithmetic(lambda a, b: _sum(terms_of(a), terms_of(b), 1), True)
+    __sub__ = _arithmetic(lambda a, b: _sum(terms_of(a), terms_of(b), -1), True)
+    __rsub__ = _arithmetic(lambda a, b: _sum(terms_of(b), terms_of(a), -1), True)
+    __mul__ = __rmul__ = _arithmetic(lambda a, b: _product(terms_of(a), terms_of(b)), True)
     __floordiv__ = _arithmetic(lambda a, b: _quotient(a, b))
     __rfloordiv__ = _arithmetic(lambda a, b: _quotient(b, a))
     __mod__ = _arithmetic(lambda a, b: a - a // b * b)
@@ -191,7 +198,12 @@ def terms_of(number: int) -> Terms:
 @lru_cache(maxsize=4096)
 def _extent(terms: Terms) -> Extent:
     extent = Extent()
-    extent.terms = terms
+    products = (
+        "*".join([*([str(factor)] if factor != 1 or not atoms else []), *atoms])
+        for atoms, factor in terms
+    )
+    extent.terms, extent.results = terms, {}
+    extent.text = " + ".join(products).replace("+ -", "- ")
     return extent
 
 
@@ -343,7 +355,7 @@ def same(a: object, b: object) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Extent) or isinstance(b, Extent):
-        return isinstance(a, Extent) and isinstance(b, Extent) and a.terms == b.terms
+        return isinstance(a, Extent) and isinstance(b, Extent) and a.text == b.text
     return bool(a == b)
 
 

@@ -92,11 +92,11 @@ def known(value: Value) -> Array:
         return derived.array
     if isinstance(derived.operation, Measured):
         raise extents.Defeated(*derived.operation.numbers, *derived.shape)
+    if extents.is_free(*value.shape):
+        raise extents.Defeated(*value.shape)
     answer = next(answers.remaining, None)
     if answer is None:
         raise ValueNeeded(value)
-    if extents.is_free(*value.shape):
-        raise extents.Defeated(*value.shape)
     answers.given[value] = constant(answer)
     return answer
 

@@ -12,14 +12,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shohin.runtime import memory
 from shohin.runtime.memory import Pages
+from shohin.runtime.sheet import Conditions, Sheet
 from shohin.specs import dtype_named
 
 # Region 0 is the arena and region 1 the program's own small constants. Others are listed.
 ARENA, OWN_CONSTANTS, FIRST_LISTED = range(3)
+NUMBERS = -1  # The region that starts at zero: its "addresses" are the extents that kernels read.
 
 # A sample's "share" is its weight in the loss, which is zero for the padding of a short batch.
 Role: TypeAlias = Literal[
-    "input", "label", "share", "rate", "output", "loss", "scores", "norm", "gradient"
+    "input", "label", "share", "rate", "output", "loss", "scores", "norm", "gradient", "state"
 ]
 
 
@@ -84,6 +86,20 @@ class Code(NamedTuple):
         return self.entries[-1]
 
 
+class Sizing(NamedTuple):
+    """A program that has this is for many shapes, and its sizes name cells of the sheet: those of
+    its ports' extents, of all offsets, and of its steps' amounts and operations.
+
+    A step that ends the program but has an argument is a pause: the next symbol lies there.
+    """
+
+    sheet: Sheet
+    symbols: int  # How many: the inputs' free dimensions, then one for each pause.
+    conditions: Conditions
+    arenas: Sequence[int]  # The cell of the arena's bytes, at the start and after each pause.
+    filler: int  # The number, among the code's entries, of the function that fills the sheet.
+
+
 def packed(steps: Sequence[Step]) -> bytes:
     """As objects, the steps of a training program would take megabytes of the budget."""
     return zlib.compress(pickle.dumps(list(steps)), 1)
@@ -100,6 +116,7 @@ class Program:
     inputs: list[Port]
     outputs: list[Port]
     packed_steps: bytes
+    sizing: Sizing | None = None
 
     @property
     def steps(self) -> list[Step]:

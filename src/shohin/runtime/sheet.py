@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 ADD, MULTIPLY, DIVIDE, MOST, LEAST = range(5)
 ROW_WORDS = 4
+LARGEST = 2**31  # No symbol reaches it, and no tensor of a free shape has that many elements.
 _MEANINGS = (operator.add, operator.mul, lambda a, b: a // b if b > 0 else 0, max, min)
 
 

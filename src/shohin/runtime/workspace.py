@@ -16,13 +16,14 @@ from shohin.errors import InputError
 from shohin.runtime import abi, memory
 from shohin.runtime.memory import Pages
 from shohin.runtime.pool import Pool
-from shohin.runtime.program import Port, Program, Role
+from shohin.runtime.program import ARENA, Port, Program, Role, Step
 from shohin.specs import Array, dtype_named
 
 # Its four arguments are made beforehand: converting them would double the cost of a call.
 _Driver = ctypes.CFUNCTYPE(ctypes.c_int64)
 # A long loop returns to Python after this many steps, or operations, so that Ctrl-C can end it.
 _STEPS_PER_CALL, _OPERATIONS_PER_CALL = 1 << 16, 1 << 31
+_KEPT_BYTES = 64 << 20  # Fewer are not worth the time that it takes to map them again.
 _workspaces: weakref.WeakSet[Workspace] = weakref.WeakSet()
 
 
@@ -52,6 +53,7 @@ class Workspace:
         self.variables: dict[str, Pages] = {}
         self.on_disk: dict[str, OnDisk] = {}
         self.arena = memory.zeroed(0)
+        self._used = 0
         self.pool: Pool | None = None
         self.executables: weakref.WeakSet[Executable] = weakref.WeakSet()
         _workspaces.add(self)
@@ -73,12 +75,24 @@ class Workspace:
             else:
                 self.variables[name] = memory.zeroed(first, sparse=True)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int, kept: int = 0) -> None:
+        """Make the arena this large at least, keeping so many bytes of its contents."""
         if size > self.arena.size:
-            self.arena.release()
-            self.arena = memory.zeroed(size)
+            if not kept:
+                self.arena.release()
+            old, self.arena, self._used = self.arena, memory.zeroed(size), 0
+            np.asarray(self.arena)[:kept] = np.asarray(old)[:kept]
+            old.release()
             for executable in self.executables:
                 executable.bind()
+
+    def use(self, size: int) -> None:
+        """A call needs this much of the arena. The pages of a far larger one are given back."""
+        if self._used > 8 * size + _KEPT_BYTES:
+            start = -(-size // memory.PAGE) * memory.PAGE
+            memory.libc.madvise(self.arena.address + start, self._used - start, abi.DROP_PAGES)
+            self._used = 0
+        self._used = max(self._used, size)
 
 
 def _after_fork() -> None:
@@ -91,6 +105,9 @@ os.register_at_fork(after_in_child=_after_fork)
 
 class Executable:
     """A program in a workspace. Fill `inputs`, call `run`, and read `outputs`."""
+
+    symbols: tuple[int, ...] | None = None  # It has none. See `FreeExecutable` for these two.
+    pauses: Mapping[int, tuple[int, int]] = {}
 
     def __init__(self, program: Program, workspace: Workspace) -> None:
         if program.threads < workspace.threads:  # It was prepared for a machine with fewer cores.
@@ -106,6 +123,7 @@ class Executable:
                 if is_variable
                 else program.weights[name]
             )
+        self._bases = np.array([0, *(each.address for each in self._regions), 0], np.int64)
         steps = program.steps
         pairs = [pair for step in steps for pair in step.arguments]
         self._arguments = np.array(pairs, np.int64).reshape(-1, 2)
@@ -117,18 +135,25 @@ class Executable:
             row[:] = step.kind, entry, address, step.amount
             address += 8 * len(step.arguments)
         self._table, self._end = self._steps.ctypes.data, len(steps) - 1
-        heaviest = max(program.arena_bytes, 1, *(step.operations for step in steps))
-        self._stride = max(min(_OPERATIONS_PER_CALL // heaviest, _STEPS_PER_CALL), len(steps))
-        self._start: tuple[ctypes.c_int64, ...] = ()
+        self._limit_stride(max(program.arena_bytes, *(step.operations for step in steps)))
         self._pool: Pool | None = None  # That of `_start`. A fork brings another.
         workspace.reserve(program.arena_bytes)
         workspace.executables.add(self)
         self.bind()
 
+    def lay_out(self, symbols: tuple[int, ...]) -> None:
+        """Its shapes are fixed, so it is laid out already."""
+
+    def _limit_stride(self, heaviest: int) -> None:
+        """`heaviest` is the most operations, or bytes, that any one step may take."""
+        most = min(_OPERATIONS_PER_CALL // max(heaviest, 1), _STEPS_PER_CALL)
+        self._stride = max(most, len(self._steps))
+        self._start: tuple[ctypes.c_int64, ...] = ()
+
     def bind(self) -> None:
         arena = self._workspace.arena
-        bases = np.array([each.address for each in (arena, *self._regions)], np.int64)
-        self._addresses[:] = bases[self._arguments[:, 0]] + self._arguments[:, 1]
+        self._bases[ARENA] = arena.address
+        self._addresses[:] = self._bases[self._arguments[:, 0]] + self._arguments[:, 1]
 
         def arrays(ports: Sequence[Port]) -> list[Array]:
             return [arena.array(port.shape, dtype_named(port.dtype), port.offset) for port in ports]
@@ -183,11 +208,14 @@ class Executable:
             number = self._checked(following)
         return seconds
 
+    def _operations_of(self, step: Step) -> int:
+        return step.operations
+
     def step_times(self, runs: Sequence[Sequence[float]]) -> list[StepTime]:
         """Each kernel's median over several results of `run_timed`."""
         medians = np.median(np.array(runs), axis=0).tolist()
         return [
-            StepTime(step.kernel, tuple(step.origins), seconds, step.operations, step.factors)
+            StepTime(step.kernel, tuple(step.origins), seconds, self._operations_of(step), step.factors)
             for step, seconds in zip(self.program.steps, medians, strict=True)
             if step.kind == abi.KERNEL
         ]

@@ -15,7 +15,7 @@ from shohin.backend.codegen.function import Function
 from shohin.backend.codegen.instructions import pause
 from shohin.backend.codegen.target import Target
 from shohin.backend.codegen.vector import BOOL, INDEX, Index, Pointer, Vector
-from shohin.runtime import abi, sheet
+from shohin.runtime import abi
 
 _PAUSES = 16  # Between offers of the core to another thread: about half a microsecond.
 # Pauses before the caller's first offer: longer than most tasks, because a busy process that
@@ -137,30 +137,6 @@ def driver(target: Target) -> str:
         remaining.value -= 1
         again.value = remaining.value.differs(0)
     code.finish_if(code.literal(True, BOOL), position.value)
-    return code.text()
-
-
-def filler(target: Target) -> str:
-    """filler(rows, cells, count) works out a sheet's rows in turn, as `Sheet.filled` does."""
-    code = Function(target)
-    address, count, _ = code.arguments
-    cells = Pointer(code, code.name(f"inttoptr {address} to ptr"), INDEX)
-    for number in code.loop(0, count):
-        row = code.table + number * sheet.ROW_WORDS
-        operation, left, right, own = ((row + word).load() for word in range(sheet.ROW_WORDS))
-        a, b = (cells + left).load(), (cells + right).load()
-        result = code.mutable(0)
-        for kind, value in (
-            (sheet.ADD, a + b),
-            (sheet.MULTIPLY, a * b),
-            (sheet.MOST, a.at_least(b)),
-            (sheet.LEAST, a.at_most(b)),
-        ):
-            result.value = operation.equals(kind).select(value, result.value)
-        with code.when(operation.equals(sheet.DIVIDE) & (b > 0)):
-            sign = a >> 63  # The floor of a negative quotient is the complement of a positive one.
-            result.value = (a ^ sign) // b ^ sign
-        (cells + own).store(result.value)
     return code.text()
 
 

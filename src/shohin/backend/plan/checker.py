@@ -14,7 +14,7 @@ from functools import cache
 from shohin.backend.plan.arena import Arena
 from shohin.backend.plan.steps import Access, Jump, Schedule, Step
 from shohin.backend.plan.views import Buffer, View
-from shohin.ir.extents import value_at
+from shohin.ir.extents import current_judge, value_at
 
 Address = Callable[[Buffer], tuple[Buffer | None, int]]
 
@@ -99,8 +99,10 @@ def _for_call(schedule: Schedule, symbols: Sequence[int]) -> tuple[Schedule, dic
     return Schedule(steps, *ports), originals
 
 
-def check_call(schedule: Schedule, arena: Arena, symbols: Sequence[int] = ()) -> None:
-    """Check a plan, at these values of its symbols if it has any."""
+def check_call(schedule: Schedule, arena: Arena, symbols: Sequence[int] | None = None) -> None:
+    """Check a plan at these values of its symbols: by default, those of the call at hand."""
+    if symbols is None and (judge := current_judge.get()) is not None:
+        symbols = judge.values
     if not symbols:
         check(schedule, arena.address, arena.size)
         return

@@ -41,7 +41,7 @@ class OpenVinoModel(Source):
         self.inputs = boundary.input_specs(network.of_kind("parameter"), self._version)
         self.outputs = boundary.output_specs(network.of_kind("result"), self._version)
         self.operators = Counter(layer.type for layer in self._bound if layer.kind != "result")
-        self.state = operators.initial_state(network)
+        self.state, self.growing = operators.initial_state(network)
         self.metadata = boundary.read_metadata(root.find("rt_info"))
 
     def _use(self, contents: Contents) -> None:
@@ -66,7 +66,7 @@ class OpenVinoModel(Source):
             [each for each in spec.shape or () if isinstance(each, int)] for spec in self.inputs
         ]
         pairs = list(zip(self.inputs, shapes, strict=True))
-        if any(spec.shape != tuple(shape) for spec, shape in pairs):
+        if self.growing or any(spec.shape != tuple(shape) for spec, shape in pairs):
             return
         tensors = {name: ops.constant(array) for name, array in self.state.items()}
         for stored in self._trained[0]:
@@ -89,7 +89,12 @@ class OpenVinoModel(Source):
             ops.cast(value, boundary.output_type(result, value.dtype, self._version))
             for result, value in one_pass.run(network, arguments).items()
         ]
-        return Lowered(outputs, one_pass.updates)
+        updates = {
+            name: ops.cast(value, self.growing.get(name, value.dtype))
+            for name, value in one_pass.updates.items()
+            if name in self.state or name in self.growing
+        }
+        return Lowered(outputs, updates)
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
         trained = {stored.name: stored for group in self._trained for stored in group}
