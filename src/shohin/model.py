@@ -14,13 +14,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from shohin import checking
+from shohin.boundary import Crossing
 from shohin.compiler.bundles import InferenceBundle
 from shohin.compiler.client import described
 from shohin.compiler.identity import ModelHandle, ModelLike
 from shohin.compiler.jobs import Budget, Contents, Inference
 from shohin.compiler.precision import checked_precision
 from shohin.compiler.variants import KEPT_JOBS, Variants, continued, free_extents, outline
-from shohin.errors import InputError
+from shohin.errors import InputError, ModelError
 from shohin.runtime import abi, limits
 from shohin.runtime.free import FreeExecutable, Unsuited
 from shohin.runtime.pool import thread_count
@@ -99,9 +100,12 @@ class Model:
         self._open_turns()
         _models.add(self)
         self.reset_state()
-        if self._description.training and self._description.training.untrained:
+        if (own := self._description.training) and own.untrained:
+            if own.misspelling:
+                raise ModelError(own.misspelling)
             logging.getLogger("shohin").warning(
-                "the model has no saved weights, so it runs with its initialisers' values"
+                "the model has no saved weights%s, so it runs with its initialisers' values",
+                "".join(f" in {path!r}" for path in own.save_paths[:1]),
             )
 
     def _open_turns(self) -> None:
@@ -114,11 +118,11 @@ class Model:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return list(self._description.inputs)
+        return list((self._description.boundary or self._description).inputs)
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return list(self._description.outputs)
+        return list((self._description.boundary or self._description).outputs)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -150,6 +154,8 @@ class Model:
                 and only.dtype == port.dtype
             ):
                 port[...] = only
+            elif self._description.boundary:
+                return self._run_across(caller, Crossing(self._description.boundary), inputs)
             else:
                 return dict(zip(self._output_names, self._call(caller, inputs), strict=True))
             executable.run()
@@ -164,6 +170,8 @@ class Model:
         """Each kernel's median time over `repeats` calls, in running order."""
         if repeats < 1:
             raise InputError(f"repeats must be at least 1, not {repeats}")
+        if self._description.boundary:
+            inputs = Crossing(self._description.boundary).arrays(inputs, self._description.optional)
         runs: list[tuple[Executable, list[float]]] = []
         caller = self._take()
         try:
@@ -174,6 +182,12 @@ class Model:
         finally:
             self._idle.append(caller)
             self._turns.put(None)
+
+    def _run_across(self, caller: _Caller, crossing: Crossing, inputs: Inputs) -> dict[str, Any]:
+        """`run`, for a model that takes or gives strings, sequences or maps."""
+        results = self._call(caller, crossing.arrays(inputs, self._description.optional))
+        caller.usual = None
+        return crossing.outputs(dict(zip(self._output_names, results, strict=True)))
 
     def _take(self) -> _Caller:
         self._turns.get()

@@ -169,12 +169,14 @@ def test_loading_many_models_leaks_nothing(tmp_path):
         ("n = Size(x) count = Cast<to = 1>(n) y = Div(x, count)", False),
     ],
 )
-def test_a_large_batch_runs_in_parts_only_if_that_changes_nothing(monkeypatch, last, looped):
-    monkeypatch.setattr("shohin.compiler.inference._LARGEST_TENSOR", X.nbytes)
-    contents = networks.model_bytes(f"net (float[n, 200] x) => (float[n, 200] y) {{ {last} }}")
+@pytest.mark.parametrize("n", ["n", 20])
+def test_a_large_batch_runs_in_parts_only_if_that_changes_nothing(monkeypatch, last, looped, n):
+    monkeypatch.setattr("shohin.compiler.free.LARGEST_TENSOR", X.nbytes)
+    contents = networks.model_bytes(f"net (float[{n}, 200] x) => (float[{n}, 200] y) {{ {last} }}")
     x, model = np.tile(X, (4, 1)) * np.arange(20, dtype=np.float32)[:, None], shohin.load(contents)
     assert_close(model.run(x)["y"], onnxruntime.InferenceSession(contents).run(None, {"x": x})[0])
-    assert ("Gather" in [step.kernel for step in model.profile(x, 1)]) == looped
+    ports = [executable.inputs[0] for executable in model._first.programs.values()]
+    assert (len(ports[0]) == 5 or "Gather" in [s.kernel for s in model.profile(x, 1)]) == looped
 
 
 def test_many_shapes_take_bounded_memory(monkeypatch):

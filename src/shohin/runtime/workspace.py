@@ -215,7 +215,9 @@ class Executable:
         """Each kernel's median over several results of `run_timed`."""
         medians = np.median(np.array(runs), axis=0).tolist()
         return [
-            StepTime(step.kernel, tuple(step.origins), seconds, self._operations_of(step), step.factors)
+            StepTime(
+                step.kernel, tuple(step.origins), seconds, self._operations_of(step), step.factors
+            )
             for step, seconds in zip(self.program.steps, medians, strict=True)
             if step.kind == abi.KERNEL
         ]
