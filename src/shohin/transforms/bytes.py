@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
 from shohin import ops
 from shohin.ir.contraction import Conv, ConvTranspose, Matmul
-from shohin.ir.core import Primitive, Value, apply
+from shohin.ir.core import Primitive, Value, apply, without_repeats
 from shohin.ir.dtypes import INT16, INT32, is_float
 from shohin.ir.elementwise import Bitcast, Cast, Map
-from shohin.ir.movement import Reshape
+from shohin.ir.movement import Reshape, Transpose
 from shohin.ir.quantized import FEW_WEIGHTS, FilledConv, flipped
 from shohin.specs import Array, DType
 
@@ -20,22 +21,32 @@ _WORTH_SUMS = 2048  # Weights. With fewer, summing the activations costs more th
 Layer = Conv | ConvTranspose | Matmul
 
 
-def _uncentred(x: Value) -> tuple[Value, Value] | None:
-    """The bytes of x = cast(bytes) - zero, and the int32 zero point: one, or one a channel."""
-    shape, zero = x.shape, ops.constant(0, INT32)
-    if isinstance(x.operation, Reshape):
+def _unmoved(x: Value) -> tuple[Value, Callable[[Value], Value]]:
+    """What x is a reshaped or transposed view of, and the function that makes that view."""
+    views: list[Primitive] = []
+    while isinstance(x.operation, Reshape | Transpose):
+        views.insert(0, x.operation)
         x = x.node.inputs[0]
+    return x, lambda other: reduce(lambda value, view: apply(view, value), views, other)
+
+
+def _uncentred(centred: Value) -> tuple[Value, Value] | None:
+    """The bytes of cast(bytes) - zero, and the int32 zero point: one, or one a channel."""
+    (x, move), zero = _unmoved(centred), ops.constant(0, INT32)
     if x.operation in (Map("add"), Map("subtract")):
         amount = x.node.inputs[1]
-        if amount.size != 1 and not amount.size == amount.shape[-1] == shape[-1] == x.shape[-1]:
-            return None
+        if amount.size != 1:
+            spread = None if amount.array is None else move(ops.broadcast(amount, x.shape)).array
+            if spread is None or without_repeats(spread).size != without_repeats(spread).shape[-1]:
+                return None
+            amount = ops.constant(without_repeats(spread))
         amount = ops.reshape(ops.cast(amount, INT32), (-1,))
         x, zero = x.node.inputs[0], -amount if x.operation == Map("add") else amount
         if zero.array is None and not _is_widened_byte(_unshaped(amount)):
             return None  # A larger one could wrap around in int16.
     if not _is_widened_byte(x) or (zero.array is not None and np.abs(zero.array).max() > 255):
         return None
-    return ops.reshape(x.node.inputs[0], shape), zero
+    return move(x.node.inputs[0]), zero
 
 
 def _unshaped(x: Value) -> Value:
@@ -50,14 +61,12 @@ def _is_widened_byte(x: Value) -> bool:
 
 def _flipped(raw: Value) -> Value:
     """As `flipped`, but it undoes a flip that is already there."""
-    inner = raw.node.inputs[0] if isinstance(raw.operation, Reshape) else raw
+    inner, move = _unmoved(raw)
     if inner.operation == Map("xor") and isinstance(inner.node.inputs[0].operation, Bitcast):
         cast, mask = inner.node.inputs
         (original,) = cast.node.inputs
         if mask.array is not None and np.all(mask.array.view(np.uint8) == 128):
-            return ops.reshape(
-                ops.bitcast(original, "i1" if raw.dtype == "u1" else "u1"), raw.shape
-            )
+            return move(ops.bitcast(original, "i1" if raw.dtype == "u1" else "u1"))
     return flipped(raw)
 
 

@@ -59,18 +59,25 @@ def _tiles_its_input(axis: Slide) -> bool:
     return axis == Slide(axis.outputs * axis.size, axis.outputs, axis.size, axis.size)
 
 
-def _merge_taps(x: Value, window: Window, groups: int, *fill: Value) -> tuple[Value, Window, int]:
+def _merge_taps(
+    x: Value, window: Window, groups: int, step: int = 1, fill: float | None = 0
+) -> tuple[Value, Window, int]:
     """With few channels, pad for real, so that a row of taps is one run of memory.
 
-    Gives the input, the window, and how many taps each of its taps now stands for.
+    Gives the input, the window, and how many taps each of its taps now stands for. A run may be
+    read on to a multiple of `step`.
     """
-    last = window.axes[-1]
-    if groups > 1 or x.shape[-1] >= _FEW_CHANNELS or last.dilation > 1 or last.size == 1:
+    last, channels = window.axes[-1], x.shape[-1]
+    if (
+        groups > 1
+        or channels >= _FEW_CHANNELS
+        or last.dilation > 1
+        or last.size == 1
+        or fill is None
+    ):
         return x, window, 1
-    number = uniform_number(fill[0]) if fill else 0
-    if number is None:
-        return x, window, 1
-    x, window = padded_for_real(x, window, number)
+    longer = replace(last, size=divide_up(round_up(last.size * channels, step), channels))
+    x, window = padded_for_real(x, Window((*window.axes[:-1], longer)), fill)
     return x, Window((*window.axes[:-1], replace(window.axes[-1], size=1))), last.size
 
 
@@ -251,14 +258,16 @@ class Selection:
     ) -> Value:
         groups, target = filters.shape[0], self.machine.target
         x, filters = self._operands(x, filters)
-        pair = target.depth_step(x.dtype)
-        if filters.shape[-2] % pair:
-            by_group = _pad_axis(ops.reshape(x, (*x.shape[:-1], groups, -1)), -1, pair)
-            x, filters = ops.reshape(by_group, (*x.shape[:-1], -1)), _pad_axis(filters, -2, pair)
-        depth = filters.shape[-2]
+        step, merged = target.depth_step(x.dtype), 1
         if not transposed:
-            x, window, merged = _merge_taps(x, window, groups, *fill)
-            depth *= merged
+            number = uniform_number(ops.cast(fill[0], x.dtype)) if fill else 0
+            x, window, merged = _merge_taps(x, window, groups, step, number)
+        if merged > 1:
+            filters = ops.reshape(filters, (*filters.shape[:-3], 1, -1, filters.shape[-1]))
+        elif filters.shape[-2] % step:
+            by_group = _pad_axis(ops.reshape(x, (*x.shape[:-1], groups, -1)), -1, step)
+            x = ops.reshape(by_group, (*x.shape[:-1], -1))
+        depth = round_up(filters.shape[-2], step)
         width = panel_width(target, x.dtype, filters.shape[-1])
         launch = launches.PackedConv(result, window, groups, depth, width, transposed)
         fills = (padding_pixel(ops.cast(each, x.dtype), groups * depth) for each in fill)
