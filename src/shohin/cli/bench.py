@@ -32,6 +32,13 @@ _NODES_WIDTH = 90
 @options.model_argument
 @options.shape_option
 @options.threads_option
+@click.option(
+    "--precision",
+    type=click.Choice(["float32", "bfloat16"]),
+    default="float32",
+    show_default=True,
+    help="Of the products' operands.",
+)
 @click.option("--runs", type=options.COUNT, metavar="N", help="[default: as fit in two seconds]")
 @click.option("--profile", is_flag=True, help="Also show each kernel's time, speed and nodes.")
 @click.option(
@@ -42,6 +49,7 @@ def bench(
     model: Path,
     shapes: Sequence[tuple[str | None, Shape]],
     threads: int | None,
+    precision: str,
     runs: int | None,
     profile: bool,
     trace: Path | None,
@@ -56,7 +64,7 @@ def bench(
     threads = thread_count(threads)
     with Bar("Compiling") as bar:
         began = time.perf_counter()
-        loaded = load(model, threads=threads)
+        loaded = load(model, threads, precision)
         loading = time.perf_counter() - began
         inputs = _random_inputs(loaded.inputs, options.named_shapes(shapes, loaded.inputs))
         first = loading + _timed(loaded, inputs)
@@ -76,7 +84,9 @@ def bench(
         if profile:
             from shohin.compiler.peak import peak_operations
 
-            result["peak_operations_per_second"] = peak_operations(threads)
+            types = dict.fromkeys(["float32", *(s.factors for s in steps if s.operations)])
+            result["peaks"] = {name: peak_operations(threads, name) for name in types}
+            result["peak_operations_per_second"] = result["peaks"]["float32"]
             result["kernels"] = [asdict(step) for step in steps]
     if trace is not None:
         with paths.writing(trace) as file:
@@ -85,7 +95,7 @@ def bench(
         say_json(result)
         return
     if profile:
-        say_lines(_profile_table(steps, result["peak_operations_per_second"]) + "\n")
+        say_lines(_profile_table(steps, result["peaks"]) + "\n")
     say_lines(_summary(result))
 
 
@@ -140,22 +150,26 @@ def _summary(result: dict[str, Any]) -> str:
     return table(rows, "<<")
 
 
-def _profile_table(steps: Sequence[StepTime], peak: float) -> str:
+def _profile_table(steps: Sequence[StepTime], peaks: Mapping[str, float]) -> str:
     total = sum(step.seconds for step in steps)
 
-    def row(kernel: str, seconds: float, operations: int, nodes: str) -> tuple[str, ...]:
-        rate = operations / seconds if seconds else 0
-        speed = (f"{rate / 1e9:.1f}", f"{rate / peak:.0%}") if rate else ("", "")
+    def row(kernel: str, parts: Sequence[StepTime], factors: str, nodes: str) -> tuple[str, ...]:
+        seconds, operations = sum(s.seconds for s in parts), sum(s.operations for s in parts)
+        speed = ("", "", "")
+        if seconds and operations:
+            least = sum(s.operations / peaks[s.factors] for s in parts if s.operations)
+            speed = factors, f"{operations / seconds / 1e9:.1f}", f"{least / seconds:.0%}"
         nodes = nodes if len(nodes) <= _NODES_WIDTH else nodes[: _NODES_WIDTH - 3] + "..."
         return (kernel, f"{seconds * 1e3:.3f}", f"{seconds / (total or 1):.1%}", *speed, nodes)
 
     rows = [
-        ("Kernel", "ms", "Share", "GFLOP/s", "Of peak", "Nodes"),
-        *(row(s.kernel, s.seconds, s.operations, ", ".join(s.origins)) for s in steps),
-        row("All", total, sum(step.operations for step in steps), ""),
+        ("Kernel", "ms", "Share", "Type", "GFLOP/s", "Of peak", "Nodes"),
+        *(row(s.kernel, [s], s.factors, ", ".join(s.origins)) for s in steps),
+        row("All", steps, "", ""),
     ]
+    listed = ", ".join(f"{peak / 1e9:.0f} GFLOP/s for {name}" for name, peak in peaks.items())
     return (
-        f"{table(rows, '<>>>><')}\n\nThe measured peak is {peak / 1e9:.0f} GFLOP/s. Operations are "
+        f"{table(rows, '<>><>><')}\n\nThe measured peak is {listed}. Operations are "
         "counted for the plainest algorithm, so Winograd can pass it."
     )
 
