@@ -69,9 +69,11 @@ class Variation:
         """[height, width, channels] of any type."""
         self._aspect = pixels.shape[1] / pixels.shape[0]
         if self._turning or self._zoom < 1:
-            bytewise = pixels.dtype == np.uint8
-            planes = pixels.transpose(2, 0, 1).astype(np.uint8 if bytewise else np.float32)
-            pixels = _like(np.dstack([self._warped(plane, True) for plane in planes]), pixels)
+            if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+                pixels = self._warped(pixels, True)
+            else:
+                planes = pixels.transpose(2, 0, 1).astype(np.float32)
+                pixels = _like(np.dstack([self._warped(plane, True) for plane in planes]), pixels)
         if "color" in self._words:
             pixels = _like(self._recoloured(pixels), pixels)
         return pixels[:, ::-1] if self._flipped else pixels
@@ -123,7 +125,7 @@ class Variation:
         matrix = zoom * np.array([[cosine, -sine / self._aspect], [sine * self._aspect, cosine]])
         room = (1 - np.abs(matrix).sum(axis=1)) / 2 * ("crop" in self._words)
         origin = 0.5 + room * self._place - matrix.sum(axis=1) / 2
-        sides = np.array(plane.shape[::-1])
+        sides = np.array(plane.shape[1::-1])
         terms = np.column_stack([matrix / sides, origin]) * sides[:, None]
         method = Image.Resampling.BILINEAR if smooth else Image.Resampling.NEAREST
         image = Image.fromarray(np.ascontiguousarray(plane))
@@ -131,14 +133,16 @@ class Variation:
         return np.asarray(image.transform(image.size, Image.Transform.AFFINE, terms, method))
 
     def _recoloured(self, pixels: Array) -> Array:
-        brightness, contrast, saturation = 1 + _MOST_COLOUR * self._random.uniform(-1, 1, 3)
-        real = pixels.astype(np.float32)
-        colours = real[..., :3]  # A fourth channel is transparency.
-        grey = np.einsum("hwc->hw", colours)[..., None] / np.float32(colours.shape[2])
+        brightness, contrast, saturation = (
+            1 + _MOST_COLOUR * self._random.uniform(-1, 1, 3)
+        ).tolist()
+        planes = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+        colours = planes[:3]  # A fourth channel is transparency.
+        grey = colours.mean(axis=0)
+        shift = grey * (contrast * (1 - saturation)) + grey.mean() * (1 - contrast)
         colours *= brightness * contrast * saturation
-        colours += grey * np.float32(brightness * contrast * (1 - saturation))
-        colours += np.float32(grey.mean() * brightness * (1 - contrast))
-        return real
+        colours += brightness * shift
+        return planes.transpose(1, 2, 0)
 
 
 def _like(changed: Array, original: Array) -> Array:

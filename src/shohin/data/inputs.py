@@ -230,6 +230,11 @@ class Feed:
             pixels = variation.picture(pixels)
         if self.channel_axis == 0:
             pixels = pixels.transpose(2, 0, 1)
+        if self.channel_axis is not None and not fits(pixels.shape, self.extents or ()):
+            raise InputError(
+                f"input {self.spec} leaves a side of its images free; "
+                "give the input's shape, and they are resized to it"
+            )
         dtype = self.spec.dtype
         if dtype.kind in "iub" and self.spec.quantization is None:
             if dtype != np.uint8 or self._normalized:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import pickle
 import re
 import unicodedata
 import zlib
@@ -61,13 +62,12 @@ class MaskRecords(Records):
         pixels: Counter[int] = Counter()
         for picture, mask in _pairs(pictures.absolute(), masks.absolute()):
             self._paths.append(os.fsencode(picture))
-            keys = self._decode(Path(picture), Path(mask))
-            self._masks.append(zlib.compress(np.array(keys.shape).tobytes() + keys.tobytes(), 1))
+            keys, choices = self._decode(Path(picture), Path(mask))
+            self._masks.append(zlib.compress(pickle.dumps((keys, choices)), 1))
             if keys.dtype.kind != "f" and len(pixels) <= _MOST_COLOURS:
-                found, counts = np.unique(keys, return_counts=True)
-                pixels.update(dict(zip(found.tolist(), counts.tolist(), strict=True)))
-                self._indices_differ |= len(np.unique(found & _SHADE)) < len(found)
-            self._type = keys.dtype
+                counts = np.bincount(choices.ravel()).tolist()
+                pixels.update(dict(zip(keys.tolist(), counts, strict=True)))
+                self._indices_differ |= len(set((keys & _SHADE).tolist())) < len(keys)
         self.reading = settings.reading or self._judge(pixels, masks)
         self._void: int | None = None
         self._check(pixels, masks)
@@ -82,14 +82,12 @@ class MaskRecords(Records):
         return os.fsdecode(self._paths[index])
 
     def label(self, index: int) -> Named:
-        stored = zlib.decompress(self._masks[index])
-        keys = np.frombuffer(stored, self._type, offset=16).reshape(np.frombuffer(stored, int, 2))
-        if self.reading == "colours":
-            shades = keys & _SHADE
-            found = np.unique(shades[counted := shades != self._settings.ignore])
-            choices = np.where(counted, np.searchsorted(found, shades), -1)
-            return Named(choices, list(map(_colour_name, found.tolist())))
-        return Named(self._numbers(keys))
+        keys, choices = pickle.loads(zlib.decompress(self._masks[index]))  # This process wrote it.
+        if self.reading != "colours":
+            return Named(self._numbers(keys)[choices])
+        counted = keys & _SHADE != self._settings.ignore
+        names = list(map(_colour_name, (keys[counted] & _SHADE).tolist()))
+        return Named(np.where(counted, counted.cumsum() - 1, -1)[choices], names)
 
     def _numbers(self, keys: Array) -> Array:
         if keys.dtype.kind == "f":
@@ -101,7 +99,8 @@ class MaskRecords(Records):
             return numbers.astype(np.float32)
         return np.where(numbers == self._void, self._settings.ignore, numbers)
 
-    def _decode(self, picture: Path, mask: Path) -> Array:
+    def _decode(self, picture: Path, mask: Path) -> tuple[Array, Array]:
+        """The keys that the mask has, and each pixel's position among them."""
         from PIL import Image
 
         with images.opened(picture, None) as (image, _):
@@ -118,7 +117,14 @@ class MaskRecords(Records):
                 )
             if self._settings.size is not None:
                 image = image.resize(self._settings.size[::-1], Image.Resampling.NEAREST)
-            return _keys(image.convert("L") if lossy else image)
+            pixels = _keys(image.convert("L") if lossy else image)
+        # Masks are mostly long runs of one value, so only where a run starts need be sorted.
+        flat = pixels.ravel()
+        starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+        keys, runs = np.unique(flat[starts], return_inverse=True)
+        runs = runs.astype(np.min_scalar_type(len(keys)))
+        keys = keys if keys.dtype.kind == "f" else keys.astype(np.int64)
+        return keys, runs.repeat(np.diff(starts, append=flat.size)).reshape(pixels.shape)
 
     def _judge(self, pixels: Counter[int], folder: Path) -> str:
         classes = self._settings.classes
@@ -208,13 +214,13 @@ def _keys(image: Image) -> Array:
     if image.mode == "F":
         return np.asarray(image)
     if image.mode == "L" or image.mode.startswith("I"):
-        return np.asarray(image).astype(np.int64).clip(0, _COLOUR - 1)
+        return np.asarray(image).astype(np.int32).clip(0, _COLOUR - 1)
     pixels = np.asarray(image.convert("RGBA"))
     return np.where(pixels[..., 3] < 128, 0, _shades(pixels))  # Unpainted pixels are background.
 
 
 def _shades(colours: Array) -> Array:
-    red, green, blue = (colours[..., channel].astype(np.int64) for channel in range(3))
+    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
     return np.where((red == green) & (red == blue), red, _COLOUR | red << 16 | green << 8 | blue)
 
 
