@@ -61,7 +61,12 @@ class BlockMatrix:
     depth: int
     encoding: Encoding
     read: Callable[[slice | Array], Blocks] = field(repr=False)  # Whole spans, past `depth` too.
-    stored: tuple[Array, ...] = field(repr=False)  # All that `read` reads.
+    stored: tuple[Array, ...] = field(repr=False)  # All that `read` reads, by row.
+
+    def part(self, start: int, stop: int) -> BlockMatrix:
+        numbers = np.arange(start, min(stop, self.rows))
+        stored = tuple(each[start:stop] for each in self.stored)
+        return replace(self, rows=len(numbers), read=lambda n: self.read(numbers[n]), stored=stored)
 
     def values(self, rows: slice | Array = slice(None)) -> Array:
         """The meaning of some rows, in float32."""

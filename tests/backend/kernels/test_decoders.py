@@ -109,12 +109,18 @@ def test_cross_entropy_holds_one_slice_of_logits_and_one_copy_of_weights():
         losses = block_cross_entropy(x, matrix, labels)
         return [losses, *pull_back([losses], [losses], [x])]
 
-    arrays = *normal((40, 32)), np.arange(40) * 409
+    def whole(x, labels):
+        logits = block_matmul(x, matrix)
+        return [logits, *pull_back([logits], [logits], [x])]
+
+    arrays = *normal((40, 32)), np.linspace(0, matrix.rows - 1, 40).astype(np.int64)
     check_compiled(both, *arrays)
+    check_compiled(whole, *arrays)
     arena = plan_graph(graph_of(both, *arrays), Machine(host_target(), 1)).arena
     assert arena.size < 40 * matrix.rows * 4 / 3
     stored = sum(each.bytes for each in arena.homes if each.contents is not None)
     assert stored < 1.01 * matrix.stored[0].nbytes
+    assert max(each.bytes for each in arena.homes if each.contents is not None) < stored / 2
 
 
 # Queries, keys, heads, key heads, size, value size, the mask's shape, and options.

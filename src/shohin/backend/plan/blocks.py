@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
@@ -18,18 +19,20 @@ from shohin.backend.kernels.blocks.products import (
     BlockRowsKernel,
     EncodeKernel,
 )
-from shohin.backend.kernels.kernel import Kernel, Machine, divide_up, round_up
+from shohin.backend.kernels.kernel import Kernel, Machine, round_up
 from shohin.backend.plan.fusion import Anchor
 from shohin.backend.plan.launches import Launch, Operands
 from shohin.backend.plan.unfused import Unfused
 from shohin.backend.plan.views import Buffer, View
 from shohin.ir.block_formats import BlockMatrix
-from shohin.ir.blocks import SLICE_ROWS, BlockMatmul, BlockRows
+from shohin.ir.blocks import BlockMatmul, BlockRows
 from shohin.ir.core import Primitive, TensorType, Value, apply
 from shohin.ir.dtypes import FLOAT32, INT32
 from shohin.specs import Array
 
-_LONGEST_SUM = 4 * SLICE_ROWS  # Backward, a strip of so many rows takes up to 1 MiB of scratch.
+# A large matrix is stored in parts, which a budget can hold one at a time. Backward, a strip of the
+# longest part takes up to 1 MiB of scratch.
+_PART_BYTES, _FEWEST_ROWS, _MOST_ROWS = 6 << 20, 256, 8192
 _SMALL_BYTES = 1 << 16  # A smaller matrix is packed at once.
 
 
@@ -49,8 +52,9 @@ class _Rows(Unfused):
     rows: int
 
     def bind(self, operands: Operands, *inputs: Value) -> tuple[Kernel, list[View]]:
-        kernel = BlockRowsKernel(operands.machine, self.packing, self.rows, inputs[0].size)
-        return kernel, [operands.dense(inputs[0]), self.weights]
+        indices, *earlier = map(operands.dense, inputs)
+        sizes = self.packing, self.rows, inputs[0].size, not earlier
+        return BlockRowsKernel(operands.machine, *sizes), [indices, self.weights, *earlier]
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class _Product(Launch):
 class BlockSelection:
     machine: Machine
     bfloat16: bool = False  # Whether products of float32 may round their operands to it.
-    _buffers: dict[BlockMatrix, Buffer] = field(default_factory=dict)
+    _buffers: dict[tuple[BlockMatrix, int], Buffer] = field(default_factory=dict)
 
     def rule(self, operation: Primitive, inputs: list[Value]) -> Value | None:
         if not isinstance(operation, BlockMatmul | BlockRows) or inputs[0].array is not None:
@@ -84,28 +88,55 @@ class BlockSelection:
         (x,), matrix = inputs, operation.matrix
         packing = Packing(matrix.encoding, matrix.depth, self.machine.target.lanes(FLOAT32))
         if isinstance(operation, BlockRows):
-            weights = self._weights(matrix, packing, range(matrix.rows))
-            result = TensorType((x.size, packing.depth), FLOAT32)
-            rows = apply(_Rows((result,), packing, weights, matrix.rows), x)
-            return ops.slice_axis(rows, 1, 0, matrix.depth)
+            indices, result = (
+                ops.clip(x, 0, matrix.rows - 1),
+                TensorType((x.size, packing.depth), FLOAT32),
+            )
+            found: list[Value] = []
+            for rows, weights in self._parts(matrix, packing, range(matrix.rows)):
+                launch = _Rows((result,), packing, weights, len(rows))
+                found = [apply(launch, indices - rows.start, *found)]
+            return ops.slice_axis(found[0], 1, 0, matrix.depth)
+        arithmetic, parts = (
+            self._arithmetic(operation, packing),
+            self._parts(matrix, packing, operation.rows),
+        )
+
+        def product(words: Value, weights: View, columns: int) -> Value:
+            result = TensorType((x.shape[0], columns), FLOAT32)
+            return apply(_Product(result, packing, weights, arithmetic, operation.backward), words)
+
         if not operation.backward:
-            return self._product(operation, packing, x, packing.depth, len(operation.rows))
+            words = _encoded(x, packing.depth, arithmetic)
+            return ops.concat([product(words, weights, len(rows)) for rows, weights in parts], 1)
         total = None
-        for start in range(0, len(operation.rows), _LONGEST_SUM):
-            part = replace(operation, rows=operation.rows[start : start + _LONGEST_SUM])
-            columns = ops.slice_axis(x, 1, start, start + len(part.rows))
-            depth = round_up(len(part.rows), CHUNK)
-            product = self._product(part, packing, columns, depth, matrix.depth)
-            total = product if total is None else total + product
+        for rows, weights in parts:
+            start = rows.start - operation.rows.start
+            columns = ops.slice_axis(x, 1, start, start + len(rows))
+            words = _encoded(columns, round_up(len(rows), CHUNK), arithmetic)
+            more = product(words, weights, matrix.depth)
+            total = more if total is None else total + more
         return total
 
-    def _weights(self, matrix: BlockMatrix, packing: Packing, rows: range) -> View:
-        if matrix not in self._buffers:
-            packed = PackedMatrix(matrix, packing)
-            contents = np.asarray(packed) if packed.nbytes < _SMALL_BYTES else cast(Array, packed)
-            self._buffers[matrix] = Buffer(packed.nbytes, "weights", contents)
-        runs = layout.contiguous(packing.bytes(len(rows)))
-        return View(self._buffers[matrix], np.dtype(np.uint8), runs, packing.bytes(rows.start))
+    def _parts(
+        self, matrix: BlockMatrix, packing: Packing, wanted: range
+    ) -> Iterator[tuple[range, View]]:
+        """The wanted rows, as they lie in the matrix's parts."""
+        size = _MOST_ROWS
+        while size > _FEWEST_ROWS and packing.bytes(min(size, matrix.rows)) > _PART_BYTES:
+            size //= 2
+        for start in range(wanted.start // size * size, wanted.stop, size):
+            if (matrix, start) not in self._buffers:
+                packed = PackedMatrix(matrix.part(start, start + size), packing)
+                is_small = packed.nbytes < _SMALL_BYTES
+                contents = np.asarray(packed) if is_small else cast(Array, packed)
+                self._buffers[matrix, start] = Buffer(packed.nbytes, "weights", contents)
+            rows = range(max(start, wanted.start), min(start + size, wanted.stop))
+            runs, offset = (
+                layout.contiguous(packing.bytes(len(rows))),
+                packing.bytes(rows.start - start),
+            )
+            yield rows, View(self._buffers[matrix, start], np.dtype(np.uint8), runs, offset)
 
     def _arithmetic(self, operation: BlockMatmul, packing: Packing) -> Floats:
         target, encoding, precision = self.machine.target, packing.encoding, operation.precision
@@ -117,14 +148,11 @@ class BlockSelection:
         allowed = self.bfloat16 or precision == "bfloat16" or (precision == "int8" and coarse)
         return Bfloats(target) if allowed and target.has_bfloat16 else Floats(target)
 
-    def _product(
-        self, operation: BlockMatmul, packing: Packing, x: Value, depth: int, columns: int
-    ) -> Value:
-        arithmetic = self._arithmetic(operation, packing)
-        x = ops.pad_constant(x, [(0, 0), (0, depth - x.shape[1])])
-        if type(arithmetic) is not Floats:
-            words = TensorType((x.shape[0], divide_up(depth, CHUNK) * arithmetic.words), INT32)
-            x = apply(_Encode((words,), arithmetic), x)
-        weights = self._weights(operation.matrix, packing, operation.rows)
-        result = TensorType((x.shape[0], columns), FLOAT32)
-        return apply(_Product(result, packing, weights, arithmetic, operation.backward), x)
+
+def _encoded(x: Value, depth: int, arithmetic: Floats) -> Value:
+    """Rows of floats, padded to a depth, as the arithmetic's words."""
+    x = ops.pad_constant(x, [(0, 0), (0, depth - x.shape[1])])
+    if type(arithmetic) is Floats:
+        return x
+    words = TensorType((x.shape[0], depth // CHUNK * arithmetic.words), INT32)
+    return apply(_Encode((words,), arithmetic), x)

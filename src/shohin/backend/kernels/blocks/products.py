@@ -71,32 +71,42 @@ class EncodeKernel(Kernel):
 
 @dataclass(frozen=True)
 class BlockRowsKernel(Kernel):
-    """Pointers: indices, which it clamps; the matrix; the rows, padded to whole units."""
+    """Reads the rows that one part of a matrix holds, padded to whole units.
+
+    Pointers: indices, counted from its first row; the part; unless it is the first, the rows that
+    earlier parts held, which it copies; and the result. Rows of later parts are left undefined.
+    """
 
     takes_extents = True
 
     packing: Packing
     rows: int
     count: int
+    is_first: bool
 
     @property
     def dtypes(self) -> list[DType]:
-        return [INDEX, _BYTE, FLOAT32]
+        return [INDEX, _BYTE, *[FLOAT32] * (2 - self.is_first)]
 
     @property
     def tasks(self) -> int:
-        return self.machine.task_count(4 * self.count * self.packing.depth, self.count)
+        return self.machine.task_count(2 * self.count * self.packing.depth, self.count)
 
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
-        (indices, matrix, result), packing = pointers, self.packing
+        (indices, matrix, *earlier, result), packing = pointers, self.packing
         for number in code.loop(*share(task, self.tasks, self.count)):
-            row = (indices + number).load().at_least(0).at_most(self.rows - 1)
-            panel = matrix + row // packing.width * packing.panel_bytes
-            for chunk in code.loop(0, packing.depth // CHUNK):
-                start = result + number * packing.depth + chunk * CHUNK
-                values = Chunk(packing, panel, chunk, row % packing.width, 1).floats()
-                for position, value in enumerate(values):
-                    (start + position).store(value)
+            row, first = (indices + number).load(), number * packing.depth
+            with code.when(row.within(self.rows)):
+                panel = matrix + row // packing.width * packing.panel_bytes
+                for chunk in code.loop(0, packing.depth // CHUNK):
+                    values = Chunk(packing, panel, chunk, row % packing.width, 1).floats()
+                    start = result + first + chunk * CHUNK
+                    for position, value in enumerate(values):
+                        (start + position).store(value)
+            for source in earlier:
+                with code.when(row < 0):
+                    for column in code.loop(first, first + packing.depth, packing.lanes):
+                        (result + column).store((source + column).load(packing.lanes))
 
 
 @dataclass(frozen=True)
