@@ -8,6 +8,7 @@ import pytest
 
 from shohin import ops
 from shohin.errors import MemoryBudgetError, ModelError, ShohinError, UnsupportedError
+from shohin.formats.onnx import parsing, wire
 from shohin.ir.staging import ValueNeeded
 from tests.formats.onnx import test_control, test_operators
 from tests.formats.onnx.building import floats, parse, single, source_of, written
@@ -91,6 +92,48 @@ def test_a_function_that_calls_itself():
     F (x) => (y) { a = local.F(x) y = local.F(a) }"""
     with pytest.raises(ModelError, match="nested more than"):
         source_of(parse(text))
+
+
+def test_too_many_nodes_are_refused_before_protobuf_sees_them(monkeypatch):
+    monkeypatch.setattr(wire, "MAXIMUM_NODES", 200)
+    chain = " ".join(f"t{n + 1} = Relu(t{n})" for n in range(199))
+    source_of(model(f"t0 = Relu(x) {chain}".replace("t199", "y")))
+    contents = model(f"t0 = Relu(x) {chain} y = Relu(t199)").SerializeToString()
+    with pytest.raises(ModelError, match=r"^the model has more than 200 nodes"):
+        source_of(contents + b"\xff")  # Protobuf would find this damaged.
+
+
+def test_calls_of_functions_are_counted_before_any_is_expanded(monkeypatch):
+    monkeypatch.delattr(parsing.Parser, "_function")
+    header = '<domain: "local", opset_import: ["": 21, "local": 1]>'
+    functions = [
+        f"F{n} (x) => (y) {{ a = local.F{n + 1}(x) y = local.F{n + 1}(a) }}" for n in range(25)
+    ]
+    with pytest.raises(ModelError, match="more than 500,000 nodes"):
+        source_of(
+            parse(header.join(["g (float[2] x) => (float[2] y) { y = local.F0(x) }", *functions]))
+        )
+
+
+@pytest.mark.parametrize("rank", [33, 70])
+def test_no_tensor_may_pass_the_limit_on_rank(rank):
+    ones = ",".join("1" * rank)
+    with pytest.raises(ShohinError, match=f"input 'x' has {rank} axes"):
+        source_of(parse(f"g (float[{ones}] x) => (float[{ones}] y) {{ y = Relu(x) }}"))
+    extents = np.array([6] + [1] * (rank - 1))
+    for body in (
+        "a = Reshape(x, s)",
+        "a = ConstantOfShape(s)",
+        "b = ReduceSum(x) a = Expand(b, s)",
+    ):
+        with pytest.raises(ShohinError, match=f"'a'.* ({rank} axes|found {rank})"):
+            lower(source_of(model(f"{body} y = Flatten(a)", s=extents)))
+
+
+def test_an_input_of_unstated_rank_is_held_to_the_limit():
+    source = source_of(parse("g (float[] x) => (float[] y) { y = Relu(x) }"))
+    with pytest.raises(ShohinError, match="input 'x' has 40 axes"):
+        source.lower([ops.argument([1] * 40, np.float32)], {})
 
 
 def test_every_truncation_is_refused():

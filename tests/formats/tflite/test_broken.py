@@ -9,7 +9,13 @@ import pytest
 from shohin import ops
 from shohin.errors import ModelError, ShohinError, UnsupportedError
 from shohin.ir.staging import ValueNeeded
-from tests.formats.tflite import test_control, test_packages, test_quantized, test_storage
+from tests.formats.tflite import (
+    test_blockwise,
+    test_control,
+    test_packages,
+    test_quantized,
+    test_storage,
+)
 from tests.formats.tflite.building import (
     Subgraph,
     Tensor,
@@ -90,12 +96,26 @@ def test_a_file_cut_short_is_refused():
 
 
 def exercise(contents):
-    with contextlib.suppress(ShohinError, ValueNeeded):
-        source = read(contents)
-        inputs = [ops.argument([n or 1 for n in s.shape], s.dtype) for s in source.inputs]
-        state = {k: ops.variable(k, v.shape, v.dtype) for k, v in source.state.items()}
+    """Read, lower and write a file."""
+    source = read(contents)
+    inputs = [ops.argument([n or 1 for n in s.shape], s.dtype) for s in source.inputs]
+    state = {k: ops.variable(k, v.shape, v.dtype) for k, v in source.state.items()}
+    with contextlib.suppress(ValueNeeded):
         source.lower(inputs, state)
-        written(source.with_tensors(source.parameters))
+    written(source.with_tensors(source.parameters))
+
+
+def check_mutations(originals, mutate, count):
+    """The originals must work, and their mutations must reach both outcomes."""
+    random, survived = np.random.default_rng(0), []
+    for contents in originals:
+        exercise(contents)
+        for _ in range(count):
+            survived.append(False)
+            with contextlib.suppress(ShohinError):
+                exercise(mutate(contents, random))
+                survived[-1] = True
+    assert 0.1 < np.mean(survived) < 0.9
 
 
 def with_bytes_changed(contents, random):
@@ -155,22 +175,18 @@ def seeds():
     main = single("CALL_ONCE", [], options("CallOnce", initSubgraphIndex=1), [])
     yield build(test_control.accumulate(main, x), test_control.initializer())
     yield test_storage.sparse_model(normal(1, 8), normal(4, 8), densified=True)
+    yield test_blockwise.model("FULLY_CONNECTED", zero_points=True)[0]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("mutate", [with_bytes_changed, with_structure_changed])
 def test_mutated_models(mutate):
-    random = np.random.default_rng(0)
-    for contents in seeds():
-        for _ in range(MUTATIONS):
-            exercise(mutate(contents, random))
+    check_mutations(seeds(), mutate, MUTATIONS)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_mutated_packages_and_settings():
-    random = np.random.default_rng(0)
     deflated = test_packages.zipped(test_packages.members(), compression=8)
     settings = shared_path("onert/tiny_plus.circle").read_bytes()
-    for contents in (test_packages.connected(), deflated, settings):
-        for _ in range(25 * MUTATIONS):
-            exercise(with_bytes_changed(contents, random))
+    originals = test_packages.connected(), deflated, settings
+    check_mutations(originals, with_bytes_changed, 25 * MUTATIONS)

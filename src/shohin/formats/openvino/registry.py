@@ -51,6 +51,7 @@ class Scope:
     tensors: Mapping[str, Value]
     updates: dict[str, Value]
     key: Value = field(default_factory=random.call_key)  # For random numbers.
+    entropy: Value = field(default_factory=random.entropy)  # For those that have no seed.
 
 
 @dataclass(frozen=True)

@@ -277,6 +277,7 @@ def _candidates(
         scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4) and scores.size,
         f"boxes {boxes.type} do not go with scores {scores.type}",
     )
+    require(is_float(scores.dtype), f"scores must be floats, not {scores.dtype}")
     batch, classes, count = scores.shape
     order, best, ranked = _ranked(ops.expand_axis(boxes, 1), scores, count if most < 0 else most)
     real = ops.not_equal(_counting(classes, 1, 3), background)

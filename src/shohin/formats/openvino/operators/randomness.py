@@ -15,8 +15,9 @@ from shohin.ops import random, rearrange
 
 
 def _key(scope: Scope, global_seed: int, op_seed: int) -> Value:
-    stream = op_seed if global_seed or op_seed else scope.layer.id
-    return random.derive_key(random.derive_key(scope.key, global_seed), stream)
+    if not (global_seed or op_seed):
+        return random.derive_key(scope.key ^ scope.entropy, scope.layer.id)
+    return random.derive_key(random.derive_key(scope.key, global_seed), op_seed)
 
 
 @operator("RandomUniform", 8, "-")
