@@ -63,6 +63,14 @@ def test_files_as_people_save_them(contents):
     ("old", "new", "message"),
     [
         ("stride = 1,1", "strides = 1,1", "line 22: .conv. has no key 'strides'.*mean 'stride'"),
+        ("2:6:6", "2,6,6", "input_shape is '2,6,6', .*write 2:6:6"),
+        ("2:6:6", "(2, 6, 6)", "input_shape is .*write 2:6:6"),
+        ("1:3:9", "1 x 3 x 9", "target_shape is .*write 1:3:9"),
+        ("3,3", "3x3", "kernel_size is '3x3', .*write 3,3"),
+        ("pool_size = 2,2", "pool_size = 2:2", "pool_size is .*write 2,2"),
+        ("unit = 3", "unit = 3 4", "expected one whole number"),
+        ("unit = 3", "unit = 3\nname = other", "named by its heading"),
+        ("epochs = 2", "input_layers = conv", "names of the model's inputs: x"),
         ("filters", "filtres", "line 19: .*did you mean 'filters'"),
         ("batch_size", "batchsize", "line 3: .*did you mean 'batch_size'"),
         ("type = conv2d", "tpye = conv2d", "line 18: .*needs the key 'type', and has 'tpye'"),
@@ -235,14 +243,28 @@ def test_a_windows_path_finds_the_weights(tmp_path):
     assert source.parameters["dense:bias"].tolist() == [6, 7, 8]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_a_path_with_accents_finds_the_weights(tmp_path, encoding):
+    np.arange(9, dtype="<f4").tofile(tmp_path / "modèle.bin")
+    (tmp_path / "net.ini").write_text(ini(Model="save_path = modèle.bin", dense=DENSE), encoding)
+    assert read(tmp_path / "net.ini").parameters["dense:bias"].tolist() == [6, 7, 8]
+
+
 @pytest.mark.parametrize(
-    ("name", "message"), [("Net.BIN", "letter case of the file 'net.bin'"), ("é.bin", "as UTF-8")]
+    "name", ["out/Model.BIN", "out/modle.bin", "out/model.bn", "out/model", "outs/model.bin"]
 )
-def test_a_misread_name_does_not_pass_for_an_untrained_model(tmp_path, name, message):
-    (tmp_path / name.lower()).write_bytes(bytes(36))
-    (tmp_path / "net.ini").write_text(ini(Model=f"save_path = {name}", dense=DENSE), "cp1252")
-    with pytest.raises(shohin.ModelError, match=f"line 2: save_path .*{message}"):
-        read(tmp_path / "net.ini")
+def test_a_misspelt_name_does_not_pass_for_an_untrained_model(tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "model.bin").write_bytes(bytes(36))
+    with pytest.raises(shohin.ModelError, match=r"line 2: save_path .*model\.bin'"):
+        shohin.load(saved(tmp_path, Model=f"save_path = {name}", dense=DENSE))
+
+
+def test_other_weights_nearby_are_no_misspelling(tmp_path):
+    (tmp_path / "model1.bin").write_bytes(bytes(40))
+    (tmp_path / "tuned.bin").write_bytes(bytes(36))
+    settings = read(saved(tmp_path, Model="save_path = model.bin", dense=DENSE)).training
+    assert settings.untrained and not settings.misspelling
 
 
 def test_weights_that_appear_later_are_noticed(tmp_path, caplog):

@@ -11,7 +11,7 @@ from onnx.backend.test.loader import load_model_tests
 from shohin import onnx_backend
 from shohin.errors import UnsupportedError
 
-FEWEST_PASSES = 2116  # Of the 2,228 in onnx 1.24.
+FEWEST_PASSES = 2155  # Of the 2,228 in onnx 1.24.
 
 # docs/onnx.md gives the reasons in full.
 DIFFERENCES = {
@@ -26,7 +26,25 @@ DIFFERENCES = {
 
 
 def array(given):
+    if isinstance(given, list):
+        return list(map(array, given))
     return onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
+
+
+def compare(found, expected, case):
+    if isinstance(expected, list):
+        assert isinstance(found, list) and len(found) == len(expected)
+        for pair in zip(found, expected, strict=True):
+            compare(*pair, case)
+        return
+    expected = np.asarray(expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    if "float" not in expected.dtype.name:
+        np.testing.assert_array_equal(found, expected)
+        return
+    # The standard's runner allows bfloat16 two units in the last place.
+    rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+    np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, case.atol)
 
 
 def check(case):
@@ -34,14 +52,7 @@ def check(case):
     for inputs, outputs in case.data_sets:
         results = prepared.run([array(each) for each in inputs])
         for found, given in zip(results, outputs, strict=True):
-            expected = np.asarray(array(given))
-            assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-            if "float" not in expected.dtype.name:
-                np.testing.assert_array_equal(found, expected)
-                continue
-            # The standard's runner allows bfloat16 two units in the last place.
-            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
-            np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, case.atol)
+            compare(found, array(given), case)
 
 
 def outcome(case):
