@@ -68,7 +68,7 @@ def greedy(model, prompt, count, **options):
     return list(model.generate(prompt, count, temperature=0, ignore_end=True, **options))
 
 
-@pytest.mark.parametrize("length", [1, 2, 9, 45, 170])
+@pytest.mark.parametrize("length", [1, 2, 45, 170])
 def test_generating_follows_the_logits_whatever_was_read_before(tiny, language, length):
     prompt = (IDS * 4)[:length]
     written = [token.id for token in greedy(language, prompt, 5)]

@@ -35,8 +35,9 @@ Ending = Literal["end", "stop", "max_tokens", "context"]
 _USUAL_CONTEXT, _LEAST_CONTEXT = 8192, 256
 _INTERPRETER = 48 * MEBIBYTE  # Roughly, with NumPy and Jinja.
 _HEADROOM = 4 * MEBIBYTE  # For a row of logits, sampling from it, and the words seen lately.
-# Tokens are read in chunks of a few sizes, padded where need be, so that few programs compile.
-_CHUNKS = (1, 8, 32, 128)
+_CHUNK = 256  # Tokens that are read at once: enough to pay for decoding the weights.
+_PADDED_CHUNK = 64  # Under a budget, each length would be a program of its own.
+_LOGIT_ROWS = 32  # Computed at once, when all are wanted: 19 MiB for the largest vocabularies.
 
 
 def _context_within(file: Container, total: int | None) -> int:
@@ -85,8 +86,9 @@ class LanguageModel:
         if context is None:
             context = max(min(trained, _USUAL_CONTEXT, _context_within(file, total)), 1)
         self._context = whole_number("context", context, 1)
+        self._is_budgeted = total is not None
         loading = Loading(
-            context=self._context + _CHUNKS[-1],
+            context=self._context + _PADDED_CHUNK * self._is_budgeted,
             adapter=None if adapter is None else Path(adapter).absolute(),
         )
         handle = ModelHandle(model, loading, isolated=True if total else None)
@@ -139,8 +141,9 @@ class LanguageModel:
         rows = np.empty((len(tokens), self._vocabulary), np.float32)
         with self._lock:
             self._read.clear()
-            while (start := len(self._read)) < len(tokens):
-                rows[start : start + _CHUNKS[2]] = self._feed(tokens[start:][: _CHUNKS[2]], True)
+            for start in range(0, len(tokens), _LOGIT_ROWS):
+                part = slice(start, start + _LOGIT_ROWS)
+                rows[part] = self._feed(tokens[part], True)
         return rows
 
     def generate(
@@ -205,18 +208,19 @@ class LanguageModel:
             # Another generation may have taken a turn, so this is asked for every token.
             if self._read != (known := ids[:-1]):
                 del self._read[shared_length(self._read, known) :]
-            while left := len(ids) - (start := len(self._read)):
-                # A chunk that is under half full is slower than the smaller ones that it replaces.
-                size = max(each for each in _CHUNKS if each < 2 * left + (each == _CHUNKS[1]) * 5)
+            size = _PADDED_CHUNK if self._is_budgeted else _CHUNK
+            for start in range(len(self._read), len(ids), size):
                 logits = self._feed(ids[start : start + size], False)
         return np.asarray(logits[0])
 
     def _feed(self, tokens: list[int], all_rows: bool) -> Array:
         """Add tokens to the cache, and give the logits of them all or of the last."""
-        size = _CHUNKS[2] if all_rows else min(each for each in _CHUNKS if each >= len(tokens))
+        size = len(tokens)
+        if self._is_budgeted and size > 1:
+            size = _PADDED_CHUNK
         ids = np.zeros((1, size), np.int64)
         ids[0, : len(tokens)] = tokens
-        wanted = np.arange(size) if all_rows else np.array([len(tokens) - 1])
+        wanted = np.arange(min(size, _LOGIT_ROWS)) if all_rows else np.array([len(tokens) - 1])
         inputs = {"ids": ids, "position": np.array(len(self._read)), "wanted": wanted}
         logits = self._model.run(inputs)["logits"]
         self._read += tokens
