@@ -13,6 +13,7 @@ from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.onnx import registry, tensors
 from shohin.formats.onnx.syntax import Node
 from shohin.ir.core import TensorType
+from shohin.ir.extents import is_free
 from shohin.specs import Array
 
 _ANNOTATED_TYPES: dict[object, int] = {
@@ -99,7 +100,9 @@ def function_body(
 ) -> tuple[FunctionProto, int]:
     """The function that defines this call, and the opset that it is written in."""
     described = [
-        onnx.helper.make_tensor_type_proto(tensors.type_code(each.dtype), each.shape)
+        onnx.helper.make_tensor_type_proto(
+            tensors.type_code(each.dtype), [None if is_free(n) else n for n in each.shape]
+        )
         if each
         else onnx.TypeProto()
         for each in types
