@@ -51,7 +51,8 @@ class ModelFile:
         ]
         if not any(found.resolve().is_relative_to(home) for home in homes):
             raise ModelError(f"{self.name} names {relative!r}, a link out of the model's folder")
-        with contextlib.suppress(OSError), found.open("rb") as file:  # Its reader reports those.
+        # The reader reports a file that it cannot open.
+        with contextlib.suppress(OSError), found.open("rb") as file:
             if kind := failed_download(file.read(256)):
                 raise ModelError(f"{self.name} needs the file {relative!r}, which is {kind}")
         return found
@@ -87,6 +88,6 @@ def map_file(path: Path) -> ModelFile:
 
 
 def release_mapped_files() -> None:
-    """Their pages count as resident once they have been read, until they are given back."""
+    """Give back the pages of all mapped files. They count as used memory once they are read."""
     for mapping in list(_mappings):
         mapping.madvise(mmap.MADV_DONTNEED)

@@ -10,7 +10,7 @@ _FROM_KERAS = 'a Keras file; convert it with model.export(path, format="onnx") o
 _FROM_TENSORFLOW = "a TensorFlow SavedModel; convert it with tf.lite.TFLiteConverter or tf2onnx"
 _BEFORE_GGUF = "a GGML file, which came before GGUF; get the model as GGUF"
 _ARCHIVE = "an archive; unpack it first"
-# By offset. Each is too long or too odd to start a model of ours by chance.
+# An offset, the bytes there, and what they mean. None could start a real model by chance.
 _SIGNATURES = [
     (0, b"\x89HDF", _FROM_KERAS),
     (4, b"ORTM", "an ONNX Runtime .ort file; use the .onnx file that it was made from"),
@@ -40,7 +40,7 @@ def is_web_page(start: bytes) -> bool:
 
 
 def failed_download(start: bytes) -> str | None:
-    """What a file that starts so is, if it only stands where the real one should be."""
+    """Describe a file that starts with these bytes, if a failed download left it behind."""
     if is_lfs_pointer(start):
         return "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
     if is_web_page(start):
@@ -52,7 +52,7 @@ def failed_download(start: bytes) -> str | None:
 
 
 def other_kind(contents: memoryview) -> str | None:
-    """What these contents are, if they are surely no model that Shohin reads."""
+    """Describe these contents, if they are certainly not a model that Shohin reads."""
     start, end = bytes(contents[:4096]), bytes(contents[-65536:])
     if not start:
         return "empty"
@@ -72,7 +72,7 @@ def other_kind(contents: memoryview) -> str | None:
 
 
 def kind_by_name(path: Path) -> str | None:
-    """What a file or folder that no reader takes may be, going by its name and its neighbours."""
+    """Guess what an unreadable file or folder is, from its name and the files beside it."""
     if path.name == "saved_model.pb" or os.path.isfile(path / "saved_model.pb"):
         return _FROM_TENSORFLOW
     for model in (path.with_suffix(suffix) for suffix in (".xml", ".ini") if path.suffix == ".bin"):

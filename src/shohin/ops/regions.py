@@ -51,7 +51,7 @@ def align(
     """
     count = samples.size
     require(
-        x.rank == 4 and corners.shape == (count, 4), f"{corners.type} are no regions of {x.type}"
+        x.rank == 4 and corners.shape == (count, 4), f"{corners.type} are not regions of {x.type}"
     )
     require(sampling_ratio >= 0, "sampling_ratio cannot be negative")
     if count == 0:
@@ -87,7 +87,7 @@ def crop_and_resize(
     """TensorFlow's. A region is top, left, bottom and right, as shares of the image."""
     count = samples.size
     require(
-        x.rank == 4 and corners.shape == (count, 4), f"{corners.type} are no regions of {x.type}"
+        x.rank == 4 and corners.shape == (count, 4), f"{corners.type} are not regions of {x.type}"
     )
     edges = ops.split(ops.expand_axis(corners, 1), 2, [1] * 4)
     taps, inside = [], ops.constant(True)

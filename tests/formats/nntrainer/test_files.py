@@ -84,7 +84,7 @@ def test_files_as_people_save_them(contents):
         ("filters = 3", "filters = 3\nfilters = 4", "line 20: .*another value on line 19"),
         ("filters = 3", "filters = 2000000000", "too large"),
         ("[pool]", "[Conv]", r"\[Conv\] is already on line 17"),
-        ("memory, gated", "memory, gate", "names 'gate', which is no layer.*mean 'gated'"),
+        ("memory, gated", "memory, gate", "names 'gate', which is not a layer.*mean 'gated'"),
         ("parts(0)", "head", "cycle"),
         ("parts(2)", "parts(3)", "'parts' has no output 3"),
         ("1:3:9", "1:3:8", "expected a shape of 27 elements"),

@@ -124,7 +124,7 @@ def test_a_tree_too_deep_to_unroll():
         ("nodes_truenodeids", 0, "cycle"),
         ("nodes_truenodeids", 99, "does not exist"),
         ("nodes_featureids", 4, "reads feature 4, but there are only 4"),
-        ("target_ids", 1, "no target"),
+        ("target_ids", 1, "target that does not exist"),
     ],
 )
 def test_broken_trees_are_refused(name, number, message):

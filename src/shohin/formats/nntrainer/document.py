@@ -53,7 +53,7 @@ class Section:
     title: str
     lines: tuple[str, ...]  # From the heading on.
     first_line: int
-    file: str = ""  # Of a section that a backbone brought.
+    file: str = ""  # The backbone's file, if the section comes from one.
 
     @property
     def name(self) -> str:
@@ -130,7 +130,7 @@ class Section:
         raise ModelError(f"{self.place()}: [{self.title}] needs the key {key!r}")
 
     def path(self, key: str) -> str:
-        """A file's name. Windows's backslashes part folders too."""
+        """A file's path. Backslashes separate folders too, as on Windows."""
         return self.text(key).replace("\\", "/")
 
     def choice(self, key: str, words: Collection[str], default: str | None = None) -> str:
@@ -234,7 +234,7 @@ def parse(contents: memoryview, file: str = "") -> tuple[list[str], list[Section
 
 
 def _preamble(lines: Sequence[str], file: str) -> list[str]:
-    """A title becomes a comment, but a setting above every heading is a mistake."""
+    """Turn plain text above the first heading into comments, but refuse a setting there."""
     for number, line in enumerate(lines, 1):
         if not _is_remark(line) and re.match(r"\s*\w+\s*=", line):
             place = f"line {number}" + (f" of {file}" if file else "")

@@ -24,7 +24,7 @@ from shohin.ir.shapes import require
 from shohin.specs import Shape
 
 LARGEST_TENSOR = 2**31  # Elements in one weight, or in one sample's tensor.
-MAXIMUM_TENSORS = 2**20  # One split may make thousands.
+MAXIMUM_TENSORS = 2**20  # One split layer may make thousands of tensors.
 LOSS_LAYERS = ("mse", "cross_softmax", "cross_sigmoid", "constant_derivative")
 
 
@@ -36,7 +36,7 @@ class Output:
 
 
 def _distributed(node: Node, layer: Layer, inputs: Sequence[Value]) -> list[Value]:
-    """The layer on each row of 1:time:features, as on a sample of its own."""
+    """Apply the layer to each time step of 1:time:features, as if that were a sample of its own."""
     x = inputs[0]
     require(
         len(inputs) == 1 and x.shape[1] == 1,
@@ -80,7 +80,7 @@ def _apply(node: Node, inputs: Sequence[Value], supply: Callable[[Weight], Value
 
 
 class Network:
-    """Making one checks the whole model, by building it once."""
+    """A model's layers and weights. The constructor builds the graph once, to check all of it."""
 
     def __init__(self, sections: Sequence[Section], opaque: Mapping[str, Opaque]) -> None:
         self.sections, self.opaque = sections, opaque
@@ -132,7 +132,8 @@ class Network:
                     count <= MAXIMUM_TENSORS, f"the layers make over {MAXIMUM_TENSORS:,} tensors"
                 )
                 if not self.users[name] and node.kind not in LOSS_LAYERS:
-                    # A loss layer that [Model] names gives the activation that it computes.
+                    # A loss such as cross_softmax in [Model] also applies its activation to the
+                    # output.
                     finish = ACTIVATIONS.get(self.loss.removeprefix("cross_"), ACTIVATIONS["none"])
                     values[name] = list(map(finish, values[name]))
         return [

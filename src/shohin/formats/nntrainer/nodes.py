@@ -44,7 +44,7 @@ def _check_names(sections: Sequence[Section]) -> None:
     for section in sections:
         if not _NAME.fullmatch(section.name):
             raise ModelError(
-                f"{section.place()}: {shown(section.title)} is no name: expected a letter or a "
+                f"{section.place()}: {shown(section.title)} is not a name: expected a letter or a "
                 "digit, and then those and - _ . /"
             )
         if seen.setdefault(section.name, section) is not section:
@@ -58,7 +58,7 @@ def _check_heading(section: Section, reserved: Sequence[str] = RESERVED) -> None
 
 
 def _check_types(sections: Sequence[Section]) -> None:
-    """Names every type that is missing, not just the first."""
+    """Refuse unknown layer types, naming all of them in one message."""
     missing: dict[str, str] = {}
     for section in sections:
         kind = section.text("type", "").lower()
@@ -101,7 +101,7 @@ def listed_first(model: Section, key: str, names: Sequence[str], what: str) -> l
 def _named(section: Section, key: str, name: str, known: Mapping[str, Section]) -> str:
     if name.lower() not in known:
         raise ModelError(
-            f"{section.place(key)}: {key} names {shown(name)}, which is no layer"
+            f"{section.place(key)}: {key} names {shown(name)}, which is not a layer"
             + suggestion(name.lower(), known)
         )
     return name.lower()

@@ -134,7 +134,7 @@ def _with_loss(settings: TrainingSettings, network: Network) -> TrainingSettings
         return refused(settings, f"there is a loss on several outputs ({names}), and one can train")
     if kind is None:
         return settings
-    # Ours are means over a sample's positions, and some of NNTrainer's are sums.
+    # Shohin's losses average over a sample's positions, where some of NNTrainer's sum.
     _, channels, height, width = output.value.shape
     if kind == "constant_derivative":
         size = math.prod((channels, height, width))

@@ -48,7 +48,7 @@ class Model:
 
 
 def _check_case(keys: Section, absent: Path) -> None:
-    """A name that Windows and macOS would find must not pass for a model with no weights yet."""
+    """Refuse a save_path that differs from a file's name only in case. Windows would find it."""
     with suppress(OSError):
         for name in os.listdir(absent.parent):
             if name.casefold() == absent.name.casefold():
@@ -81,7 +81,7 @@ def _with_saved_weights(model: Model, file: ModelFile) -> Model:
     if "\0" in saved or "\N{REPLACEMENT CHARACTER}" in saved:
         raise keys.wrong("save_path", "a file's name; if it has accents, save this file as UTF-8")
     path = file.path.absolute().parent / saved
-    # Even an absent file is watched, so that its appearance ends the cached programs.
+    # The file is listed even if it is absent, so that the model is compiled again once it appears.
     model = replace(model, companions=[*model.companions, path])
     if not os.path.lexists(path):
         if not os.path.isabs(saved) and ".." not in Path(saved).parts:
@@ -189,7 +189,7 @@ class IniSource(Source):
         return IniSource(replace(self._model, destination=path))
 
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
-        """A .bin, or a file that the INI saves to, gets the weights alone."""
+        """Write the INI file and its weights. A .bin or a save_path gets only the weights."""
         model, path = self._model, self._model.destination
         saves = [Path(each).name for each in model.settings.save_paths]
         if path.suffix.lower() != ".bin" and path.name not in saves:

@@ -19,10 +19,10 @@ from shohin.formats.nntrainer.weights import FLOAT
 from shohin.formats.source import Opener
 from shohin.specs import Array
 
-_METADATA = "#metadata "  # The format has no place for it but a comment.
+_METADATA = "#metadata "  # An INI file can hold metadata only in comments.
 # Exports without this line have each shared weight with its first layer, as NNTrainer once did.
 _LAYOUT = "#layout 2: a shared weight is stored with the last layer that uses it"
-_PIECE = 72  # Even with every character escaped, within the 1,024 that NNTrainer reads of a line.
+_PIECE = 72  # Characters a line. Even if all are escaped, they fit the 1,024 that NNTrainer reads.
 _BLOCK = 2**18  # Elements written at once, so that a transposed weight is not copied whole.
 _FILE_KEYS = ("save_path", "backbone")
 
@@ -69,7 +69,7 @@ def _files_named_by(path: Path) -> set[str]:
 
 
 def _companion(path: Path, suffix: str, replaceable: set[str]) -> tuple[str, str]:
-    """A suffix and the name it gives, which no file has unless the model being replaced owns it."""
+    """Choose a suffix and a file name that is free, or belongs to the model being replaced."""
     for number in itertools.count():
         numbered = f".{number}{suffix}" if number else suffix
         final = path.with_suffix(numbered)

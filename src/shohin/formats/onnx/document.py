@@ -22,7 +22,7 @@ from shohin.formats.files import ModelFile, map_file
 from shohin.formats.onnx import tensors, wire
 from shohin.specs import Array
 
-_LARGE = 1024  # Bytes. Below this, a copy is cheaper than walking the message in Python.
+_LARGE = 1024  # In bytes. Copying a smaller message is cheaper than walking through it in Python.
 _CHUNK = 1 << 20  # Bytes written between two releases of the mapped pages.
 _LARGEST_MESSAGE = 2**31 - 1
 _FLOAT_DATA, _RAW_DATA = 4, 9
@@ -31,7 +31,7 @@ _TICKET = os.urandom(12)  # Unguessable, so that no file can hold one. It is nev
 
 
 def text(value: str | bytes) -> str:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """A protobuf string as text. Protobuf gives bytes for one that is not valid UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")
 
 
@@ -202,7 +202,10 @@ class Document:
         return np.frombuffer(contents[start : start + length], np.uint8)
 
     def _release_pages(self) -> None:
-        """Mapped pages count as resident once read, which would charge an export the whole file."""
+        """Give back the pages read so far.
+
+        An export would otherwise hold the whole file in memory.
+        """
         for file in (self.file, *self.companions.values()):
             if file.path and isinstance(mapping := file.contents.obj, mmap.mmap):
                 mapping.madvise(mmap.MADV_DONTNEED)

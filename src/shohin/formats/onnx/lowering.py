@@ -31,7 +31,8 @@ class Pass:
     tensors: Mapping[str, Value]  # The stand-ins for stored tensors.
     key: Value = field(default_factory=random.call_key)
     entropy: Value = field(default_factory=random.entropy)
-    true_counts: dict[Value, int] = field(default_factory=dict)  # Of the masks asked about so far.
+    # How many elements are true, for each mask that has been counted so far.
+    true_counts: dict[Value, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

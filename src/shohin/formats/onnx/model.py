@@ -76,7 +76,10 @@ class OnnxModel(Source):
         return lower_body(self._body, arguments, {}, Pass(tensors))
 
     def _output_types(self) -> dict[str, DType]:
-        """Found by a trial: people expose an inner value by adding its bare name to the outputs."""
+        """Find the outputs' types by lowering once.
+
+        People add outputs by name alone, with no type.
+        """
         inputs = [
             ops.argument([n if isinstance(n, int) else 1 for n in each.shape or ()], each.dtype)
             for each in self.inputs

@@ -38,7 +38,7 @@ def default_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
 
 
 def _names(values: Iterable[str]) -> tuple[str, ...]:
-    """A node's inputs or outputs, less those left out at the end."""
+    """The names of a node's inputs or outputs, without the empty ones at the end."""
     names = [text(each) for each in values]
     while names and not names[-1]:
         names.pop()
@@ -78,7 +78,7 @@ class Parser:
         return body
 
     def _size(self, nodes: Sequence[NodeProto], sizes: dict[int, int], depth: int) -> int:
-        """The nodes that parsing would make, counted without it. `sizes` has the functions'."""
+        """Count the nodes that parsing would make. `sizes` remembers each function's count."""
         _check_depth(depth)
         count = len(nodes)
         for node in nodes:
@@ -165,14 +165,15 @@ class Parser:
     ) -> Stored:
         if proto is not None and proto.data_type == onnx.TensorProto.STRING:
             return Stored("", array, None, False, holds_strings=True)
-        if scope.in_function:  # All of a function's calls share it, so it cannot be replaced.
+        # Every call of the function shares this tensor, so training cannot replace it.
+        if scope.in_function:
             return Stored("", array, None, False)
         self._stored_names[name] += 1
         count = self._stored_names[name]
         return Stored(name if count == 1 else f"{name}#{count}", array, proto, is_initializer)
 
     def _described(self, proto: NodeProto, stored: dict[str, Stored], scope: _Scope) -> Node | None:
-        """`_node`, with the node's name put on it and on its errors."""
+        """Parse one node, and put its name on it and on any error that it raises."""
         self._node_count += 1
         wire.check_node_count(self._node_count)  # A graph given to a function counts at each use.
         label = text(proto.name or next(iter(proto.output), ""))
@@ -189,7 +190,10 @@ class Parser:
         return node
 
     def _node(self, proto: NodeProto, stored: dict[str, Stored], scope: _Scope) -> Node | None:
-        """None for an unknown operator, and for a Constant, which goes into `stored`."""
+        """Parse one node.
+
+        An unknown operator gives None, as does a Constant, which joins `stored`.
+        """
         name, inputs, outputs = text(proto.op_type), _names(proto.input), _names(proto.output)
         node = Node(name, "", self._node_count, scope.opset or 0, inputs, outputs, _call, {})
         if proto.domain not in ("", "ai.onnx"):

@@ -20,14 +20,14 @@ _QUOTED = re.compile(r"'([^']*)'")
 
 
 def _is_derived(name: str, parameters: set[str]) -> bool:
-    """Fusing layers makes tensors that are named after a parameter, as "conv.weight_bias" is."""
+    """Whether this is named after a parameter, as fused tensors are: "conv.weight_bias"."""
     return name in parameters or any(
         name[:end] in parameters for end, letter in enumerate(name) if letter == "_"
     )
 
 
 def constants_of(graph: GraphProto) -> set[str]:
-    """The tensors that were no parameter of the module, and were not computed from one."""
+    """The tensors that were neither parameters of the PyTorch module nor computed from any."""
     signature = "".join(text(each.value) for each in graph.metadata_props if each.key == _SIGNATURE)
     parameters = set(_PARAMETER.findall(signature))
     if not parameters:  # Another exporter's file, or a module that hid its weights from PyTorch.

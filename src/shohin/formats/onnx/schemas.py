@@ -129,7 +129,7 @@ def function_body(
 
 
 def check_extension(node: Node, attributes: Mapping[str, AttributeProto]) -> None:
-    """Without a schema, the operator's signature says which attributes it needs, of what types."""
+    """Check the attributes of an operator that has no schema against its function's signature."""
     operator = registry.find(node.operator, node.opset)
     for name in operator.attributes:
         parameter = operator.parameters[name]

@@ -31,14 +31,15 @@ class Stored:
 @dataclass(eq=False)
 class Node:
     operator: str
-    description: str  # Empty inside the body of a standard operator, whose node takes the credit.
+    # For messages. Empty inside a standard operator's body, so that errors name that operator.
+    description: str
     number: int
     opset: int
     inputs: tuple[str, ...]  # An input or output that is left out has an empty name.
     outputs: tuple[str, ...]
     function: Callable[..., Any]
     keywords: Mapping[str, Any]
-    is_call: bool = False  # Of one of the model's own functions.
+    is_call: bool = False  # Whether it calls one of the model's own functions.
     wants_context: bool = False
     takes_containers: bool = False
     string_attributes: frozenset[str] = frozenset()  # Those whose strings have become numbers.

@@ -22,7 +22,7 @@ MAXIMUM_RANK = 32
 @cache
 def element_type(code: int) -> DType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
-        raise ModelError(f"{code} is no element type")
+        raise ModelError(f"{code} is not an element type")
     dtype: DType = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     if dtype.kind in "Oc":
         name = "string" if dtype.kind == "O" else dtype.name

@@ -29,7 +29,7 @@ Piece: TypeAlias = "bytes | memoryview | Array"
 
 
 class TooManyNodes(ModelError):
-    """The file may well be valid, unlike those that this module's other errors are about."""
+    """The model is too large. This module's other errors mean that the file is damaged."""
 
 
 class Field(NamedTuple):
@@ -60,7 +60,7 @@ def _spans(message: memoryview) -> Iterator[tuple[int, int, int, int, int]]:
             continue
         tag, start = _varint(message, position)
         kind = tag & 7
-        if tag == 0:  # A download that reserves its space first, and is then stopped, ends so.
+        if tag == 0:  # An interrupted download may leave the rest of its file as zeros.
             raise ModelError("it is cut short or damaged: there are zeros where a field should be")
         if kind == VARINT:
             _, stop = _varint(message, start)
@@ -116,10 +116,12 @@ def map_tensors(
         if depth > _DEEPEST:
             raise ModelError(f"its messages are nested more than {_DEEPEST} deep")
         pieces: list[Piece] = []
-        taken = 0  # The fields up to here are among the pieces.
+        taken = 0  # The bytes before this position are already in `pieces`.
         for number, wire_type, first, start, stop in _spans(message):
             if kind == "attribute" and number in _LISTS:
-                break  # It holds no tensor, and a forest's lists have millions of fields.
+                # An attribute that is a list holds no tensor, and a forest's lists have millions of
+                # fields.
+                break
             inner = _ROUTES[kind].get(number)
             if inner == "node" and (count := next(nodes)) > MAXIMUM_NODES:
                 check_node_count(count)

@@ -15,7 +15,7 @@ _START = re.compile(r"\s*<(\?xml|!--|!DOCTYPE\s+(?!html)\w|net[\s>/])", re.IGNOR
 
 
 def recognises(contents: memoryview) -> bool:
-    """Whether this starts as XML. No other format does, so the reader says what is wrong."""
+    """Whether this starts as XML. No other format is XML, so the reader reports any other fault."""
     head = bytes(contents[:4096])
     return _START.match(head.decode(json.detect_encoding(head), "replace")) is not None
 

@@ -35,7 +35,7 @@ def stated_type(result: Layer) -> ElementType | None:
 
 
 def output_type(result: Layer, computed: DType, version: int) -> DType:
-    """The type in which a value leaves. Version 10 has only int32 and float32 outputs."""
+    """The type of a model's output. IR version 10 has only int32 and float32 outputs."""
     if version == 10:
         return INT32 if computed.kind in "iu" and computed.itemsize >= 4 else FLOAT32
     stated = stated_type(result)
@@ -50,7 +50,7 @@ def _named(spec: TensorSpec, names: Sequence[str], version: int) -> TensorSpec:
 
 
 def _distinct(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Give a repeated name its position, and drop aliases that could mean another tensor."""
+    """Make names unique by adding a position, and drop aliases that could mean another tensor."""
     taken: set[str] = set()
     names = []
     for position, spec in enumerate(specs):
@@ -81,7 +81,7 @@ def input_specs(parameters: Sequence[Layer], version: int) -> list[TensorSpec]:
 
 
 def output_specs(results: Sequence[Layer], version: int) -> list[TensorSpec]:
-    """As the ports state them."""
+    """The model's outputs, with the shapes and types that their ports state."""
     specs = []
     for result in results:
         (port,) = result.inputs

@@ -15,11 +15,11 @@ from shohin.errors import ModelError, UnsupportedError
 
 # Real files nest eight elements deep, and three more for each branch or loop inside another.
 MAXIMUM_DEPTH = 32
-MAXIMUM_LAYERS = 500_000  # With constants, and the layers of bodies.
+MAXIMUM_LAYERS = 500_000  # Constants count, as do the layers inside loops and branches.
 MAXIMUM_RANK = 24  # Operators may double a rank, and NumPy stops at 64.
 BODY_TAGS = ("body", "then_body", "else_body")
 SINKS = ("result", "assign")
-_LAYER = re.compile(rb"<\0?l\0?a\0?y\0?e\0?r\0?[\s/>]")  # UTF-16 has the zeros.
+_LAYER = re.compile(rb"<\0?l\0?a\0?y\0?e\0?r\0?[\s/>]")  # The optional zeros are for UTF-16.
 
 
 class Port(NamedTuple):
@@ -52,7 +52,7 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        """The type in one spelling: OpenVINO ignores its case."""
+        """The layer's type in lower case, since OpenVINO ignores case."""
         return "const" if self.type == "Constant" else self.type.lower()
 
     def __str__(self) -> str:
@@ -79,7 +79,7 @@ class Network:
 
 
 def parse_xml(contents: memoryview) -> Element:
-    """The tree. A document type is refused, and with it every entity that could be declared."""
+    """Parse the XML. A document type is refused, because it could declare harmful entities."""
     # Counting first spares building a gigabyte of elements only to refuse them.
     if next(islice(_LAYER.finditer(contents), MAXIMUM_LAYERS, None), None):
         raise ModelError(f"the model has more than {MAXIMUM_LAYERS:,} layers")
@@ -106,7 +106,8 @@ def parse_xml(contents: memoryview) -> Element:
     parser.CharacterDataHandler, parser.StartDoctypeDeclHandler = builder.data, refuse
     try:
         parser.Parse(contents, True)
-    except (expat.ExpatError, LookupError, ValueError) as error:  # The last two: its encoding.
+    # An unknown encoding raises LookupError or ValueError.
+    except (expat.ExpatError, LookupError, ValueError) as error:
         raise ModelError(f"the XML is damaged or cut short: {error}") from None
     return builder.close()
 
@@ -215,7 +216,10 @@ def _connect(element: Element, layers: dict[int, Layer]) -> None:
 
 
 def _in_running_order(layers: list[Layer]) -> list[Layer]:
-    """Producers first, and otherwise as listed: the file's order keeps few tensors alive."""
+    """Put producers before their users.
+
+    Otherwise keep the file's order, which needs less memory.
+    """
     needed = {layer for layer in layers if layer.kind in SINKS}
     pending = list(needed)
     while pending:

@@ -18,8 +18,8 @@ from shohin.specs import Array, DType, Shape, dtype_named
 
 @dataclass(frozen=True)
 class ElementType:
-    name: str  # In attributes.
-    precision: str  # On ports.
+    name: str  # As attributes spell it.
+    precision: str  # As ports spell it.
     dtype: DType  # Of one element, once it is unpacked.
     bits: int
 
@@ -36,7 +36,10 @@ class ElementType:
         return self.name in ("f16", "bf16")
 
     def whole(self) -> DType:
-        """The type of a tensor that is not a constant, which cannot be packed."""
+        """The NumPy type for a computed tensor.
+
+        Only constants may have types narrower than a byte.
+        """
         if self.bits < 8:
             raise UnsupportedError(f"only constants can have the type {self.name}")
         return self.dtype
@@ -77,7 +80,7 @@ def element_type(spelling: str) -> ElementType:
 
 
 def _unpacked(raw: Array, type: ElementType) -> Array:
-    """Single bits lie from a byte's high end, and wider fields from its low end."""
+    """Unpack narrow elements. Single bits start at a byte's high end, others at its low end."""
     if type.bits == 1:
         return np.unpackbits(raw)
     shifts = np.arange(0, 8, type.bits, dtype=np.uint8)
@@ -88,7 +91,10 @@ def _unpacked(raw: Array, type: ElementType) -> Array:
 
 
 def decode(stored: memoryview, type: ElementType, shape: Shape) -> Array:
-    """A constant in the type that it is computed in: a view of `stored`, if that is its own."""
+    """A constant in the type that it is computed in.
+
+    It is a view of `stored` where the two agree.
+    """
     raw = np.frombuffer(stored, np.uint8)
     if type.bits < 8:
         flat = _unpacked(raw, type)[: math.prod(shape)]

@@ -82,7 +82,7 @@ def _widen_network(network: Network) -> None:
 
 
 def widen(network: Network, constants: Mapping[Layer, Stored], changed: set[Layer]) -> set[Layer]:
-    """Edit the users of the half-precision constants that become float32, and give those."""
+    """Choose the half-precision constants to write as float32, and edit their users to suit."""
     halves = {layer for layer, stored in constants.items() if stored.type.is_half}
     users = [
         (port.layer, layer)

@@ -26,7 +26,7 @@ _NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _remove_unused(network: Network) -> None:
-    """Their constants are not written, so the layers that nothing needs must go."""
+    """Remove the layers that no output needs, since their constants are not written."""
     for each in editing.networks(network):
         kept = {layer.id for layer in (*each.layers, *each.of_kind("parameter"))}
         for group in each.element.findall("layers"):
@@ -85,7 +85,7 @@ def _set_metadata(root: Element, metadata: Mapping[str, str]) -> None:
 def write_model(
     network: Network, contents: Contents, open_file: Opener, metadata: Mapping[str, str]
 ) -> None:
-    """Write a network whose XML is this function's to change."""
+    """Write the .xml and the .bin. This edits the network's XML in place."""
     _set_metadata(network.element, metadata)
     _remove_unused(network)
     _write_constants(network, contents, open_file(".bin"))

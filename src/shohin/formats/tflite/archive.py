@@ -13,12 +13,12 @@ from typing import Any
 from shohin.errors import ModelError
 
 LARGEST_MEMBER = 2**31
-LARGEST_EXPANSION = 200  # Even pruned weights shrink far less; zip bombs shrink far more.
+LARGEST_EXPANSION = 200  # Real models compress far less than this, and zip bombs far more.
 LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
 
 
 class _Reader(io.RawIOBase):
-    """A file over a view, which io.BytesIO would copy."""
+    """A file object that reads a memoryview in place. io.BytesIO would copy it."""
 
     def __init__(self, contents: memoryview) -> None:
         self.contents, self.position = contents, 0
@@ -45,7 +45,8 @@ def unzipping(what: str) -> Iterator[None]:
         yield
     except (
         *(zipfile.BadZipFile, zlib.error, struct.error),
-        *(EOFError, ValueError, OverflowError, RuntimeError),  # The last is for encryption.
+        # zipfile raises RuntimeError for an encrypted member.
+        *(EOFError, ValueError, OverflowError, RuntimeError),
     ) as error:
         raise ModelError(f"{what} is a damaged zip archive: {error}") from None
 

@@ -64,7 +64,7 @@ def _factors(tensor: Tensor, tensors: Sequence[Tensor]) -> tuple[Array, Array | 
         and is_integer(tensor.dtype)
         and len(blocking.shape) == len(tensor.shape)
         and min(*blocking.shape, tensor.size) > 0,
-        f"tensor {tensor.name!r} is no constant of integers in blocks of {list(blocking.shape)}",
+        f"tensor {tensor.name!r} is not a constant of integers in blocks of {list(blocking.shape)}",
     )
     counts = [-(-extent // size) for extent, size in zip(tensor.shape, blocking.shape, strict=True)]
 

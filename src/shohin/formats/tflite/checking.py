@@ -19,13 +19,13 @@ FLEX_ADVICE = (
 
 
 def describe(subgraph: Subgraph, operator: Operator) -> str:
-    """Operators have no names, so each goes by its first output's."""
+    """TFLite operators have no names, so messages use the name of the first output."""
     named = [subgraph.tensors[index].name for index in operator.outputs[:1]]
     return " ".join([operator.kind, *map(repr, named)])
 
 
 def check_signature(model: Model, signature: Signature) -> None:
-    """Only when one is used: optimisers leave stale signatures in files that run well."""
+    """Check a signature that is about to be used. Optimisers leave stale ones in good files."""
     require(signature.subgraph < len(model.subgraphs), "a signature's subgraph does not exist")
     subgraph = model.subgraphs[signature.subgraph]
     require(
@@ -81,7 +81,7 @@ def _check_nesting(model: Model) -> None:
 
 
 def _check_order(subgraph: Subgraph) -> None:
-    """Operators run in the order listed, which also rules out cycles."""
+    """Check that each tensor is written once, before it is read. That also rules out cycles."""
     tensors = subgraph.tensors
     require(len(set(subgraph.inputs)) == len(subgraph.inputs), "a tensor is an input twice")
     written = set(subgraph.inputs)

@@ -1,4 +1,4 @@
-"""Where an nnpackage keeps its files: a folder, or a zip from which nothing is ever extracted."""
+"""An nnpackage's files, in a folder or a zip. A zip is read in place, never unpacked to disk."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ Copies = Generator[tuple[str, IO[bytes]], None, None]  # Each file, and where an
 
 
 def _leaves_its_folder(name: str) -> bool:
-    path = PureWindowsPath(name)  # It takes both kinds of slash, as some unzipping tools do.
+    # Some unzipping tools treat a backslash as a separator, so this does too.
+    path = PureWindowsPath(name)
     return bool(path.anchor) or ".." in path.parts or "\0" in name
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        require(os.path.isfile(path / MANIFEST), f"it is no nnpackage: it has no {MANIFEST}")
+        require(os.path.isfile(path / MANIFEST), f"it is not an nnpackage: it has no {MANIFEST}")
         self.path = path
 
     def _is_inside(self, name: str) -> bool:
@@ -41,7 +42,7 @@ class Folder:
         return [self.path / name for name in names]
 
     def copies(self, open_file: Opener, models: Sequence[str]) -> Copies:
-        # The listing comes first, since the export may lie inside the folder.
+        # List the files before writing any, since the export may lie inside this folder.
         files = filter(os.path.isfile, self.path.rglob("*"))
         for name in sorted({*models, *(each.relative_to(self.path).as_posix() for each in files)}):
             if self._is_inside(name):
@@ -58,11 +59,11 @@ class Zip:
         with unzipping("it"):
             self.archive = open_archive(file.contents)
         names = self.archive.namelist()
-        # An export would pass such a member on to whoever unzips it.
+        # An export copies every member, so an unsafe path would reach whoever unzips it.
         for name in names:
             require(not _leaves_its_folder(name), f"{name!r} is outside the package's folder")
         manifests = [name for name in names if f"/{name}".endswith(f"/{MANIFEST}")]
-        require(manifests, f"it is no nnpackage: it has no {MANIFEST}")
+        require(manifests, f"it is not an nnpackage: it has no {MANIFEST}")
         self.root = min(manifests, key=len).removesuffix(MANIFEST)
         self.members = {
             member.filename.removeprefix(self.root): member

@@ -31,12 +31,12 @@ class Wiring:
 def _listed(table: Any, key: str, kind: type[Item]) -> list[Item]:
     items = table.get(key, []) if isinstance(table, dict) else None
     if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
-        raise ModelError(f"{MANIFEST} has no proper list {key!r}")
+        raise ModelError(f"{MANIFEST} needs a list under the key {key!r}")
     return items
 
 
 def _ports(counts: Sequence[int]) -> dict[str, Port]:
-    """By the manifest's names for them, which are model:subgraph:position."""
+    """Every port, under the name that a manifest uses: model:subgraph:position."""
     return {f"{n}:0:{k}": (n, k) for n, count in enumerate(counts) for k in range(count)}
 
 
@@ -55,7 +55,7 @@ class Manifest:
             raise ModelError(f"{MANIFEST} is not JSON: {error}") from None
         files = [posixpath.normpath(name) for name in _listed(self.table, "models", str)]
         require(files, f"{MANIFEST} lists no model")
-        # Without a boundary of its own, a package means its first model.
+        # A package that lists no inputs and outputs of its own runs its first model.
         self.has_boundary = "pkg-inputs" in self.table
         self.files = files if self.has_boundary else files[:1]
         require(len(set(self.files)) == len(self.files), f"{MANIFEST} lists a model twice")

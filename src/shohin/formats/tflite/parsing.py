@@ -69,7 +69,8 @@ class _Parser:
         self.contents = contents
         self.is_circle = contents[4:8] == CIRCLE
         self.root = schema.Model.Model.GetRootAs(contents)
-        # Tables may share their children, so a small file could describe a vast model.
+        # Tables may share their children, so a small file could describe a vast model. The
+        # allowance limits how much is read, in proportion to the file's size.
         self.allowance = 2 * len(contents) + 1024
         self.names: set[str] = set()
         self.buffers = [buffer_bytes(contents, each) for each in self.tables(self.root, "Buffers")]
@@ -77,7 +78,9 @@ class _Parser:
 
     def spend(self, size: int) -> None:
         self.allowance -= size
-        require(self.allowance >= 0, "the file is damaged: it lists more than it can hold")
+        require(
+            self.allowance >= 0, "the file is damaged: it lists more items than its size can hold"
+        )
 
     def tables(self, parent: Any, field: str) -> Iterator[Any]:
         count = getattr(parent, field + "Length")()
@@ -141,11 +144,15 @@ class _Parser:
         if self.is_circle and scalar(table._tab, 5, "Int8") == 1:
             raise UnsupportedError("the channels-first data format of Circle 0.6 is not supported")
         count = table.OperatorsLength()
-        require(count <= MAXIMUM_OPERATORS, f"{count} operators are over {MAXIMUM_OPERATORS}")
+        require(
+            count <= MAXIMUM_OPERATORS,
+            f"it has {count} operators, and the most that is supported is {MAXIMUM_OPERATORS}",
+        )
         inputs, outputs = self.integers(table, "Inputs"), self.integers(table, "Outputs")
         entries = list(self.tables(table, "Tensors"))
         _require_among([*inputs, *outputs], len(entries), "tensor")
-        # The boundary is named first, so it keeps the file's names where others repeat them.
+        # Inputs and outputs are read first, so that they keep their names if other tensors repeat
+        # them.
         order = dict.fromkeys([*inputs, *outputs, *range(len(entries))])
         tensors = {number: self.tensor(entries[number], number) for number in order}
         operators = tuple(map(self.operator, self.tables(table, "Operators"), range(count)))
@@ -179,7 +186,7 @@ class _Parser:
         options = {option_name(field): self.option(value) for field, value in fields.items()}
         unchosen = {option_name(field): value for field, value in defaults.items()}
         chosen = frozenset(each for each in options if options[each] != unchosen[each])
-        # Sixteen further slots are more than any table will gain.
+        # Look for fields that a newer schema has added. No table will gain more than sixteen.
         later = range(slot_count(name), slot_count(name) + 16)
         return options, chosen, any(table.Offset(slot_position(slot)) for slot in later)
 
@@ -232,7 +239,7 @@ class _Parser:
             blocking=blocking,
             is_variable=bool(table.IsVariable()),
         )
-        require(is_constant or not blocking, f"tensor {name!r} is blockwise, but is no constant")
+        require(is_constant or not blocking, f"tensor {name!r} is blockwise, but is not a constant")
         check_storage(tensor)
         return tensor
 
@@ -251,7 +258,7 @@ class _Parser:
         scale, zero_point = self.vector(table, "Scale"), self.vector(table, "ZeroPoint")
         if not scale.any():
             return None
-        # A vector has only one axis to mean, whichever an old converter wrote.
+        # Old converters wrote wrong axes for vectors, which have only axis 0.
         axis = table.QuantizedDimension() if len(shape) > 1 and scale.size > 1 else 0
         low, high = integer_range(dtype)
         require(

@@ -23,7 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 REDUNDANT_OPTIONS = {
     *("depth_multiplier", "in_data_type", "out_data_type", "out_type", "output_type"),
     *("idx_out_type", "values_count", "num", "num_splits", "quantized_bias_type"),
-    # How LiteRT rounds on the way, in layers that Shohin computes in float.
+    # These choose how LiteRT rounds intermediate values, in layers that Shohin computes in float.
     *("asymmetric_quantize_inputs", "pot_scale_int16"),
     # Indices are always checked against their axes, and their order does not matter.
     "validate_indices",
@@ -33,7 +33,7 @@ REDUNDANT_OPTIONS = {
 
 
 class Kind(Enum):
-    """How an operator meets quantised tensors. Float results are quantised where that is due."""
+    """How an operator takes quantised inputs. A float result is quantised if its tensor is."""
 
     REAL = auto()  # It is handed real numbers.
     INTEGER = auto()  # It is handed raw integers if all have 8 bits or fewer, else real numbers.
@@ -46,11 +46,13 @@ class Definition:
     function: Callable[..., Value | Sequence[Value]]
     kind: Kind = Kind.REAL
     weights: Sequence[int] = ()  # The inputs that are parameters, if they are constant.
-    operands: Sequence[int] = ()  # Likewise, if they also have more than one element.
+    # The inputs that are parameters if they are constant and have more than one element.
+    operands: Sequence[int] = ()
     product: tuple[int, int, int] | None = None  # A layer's input, weights and bias.
     fixed_range: bool = False  # The format prescribes the output's scale and zero point.
-    rectifiable: bool = False  # A converter may have left its ReLU to the output's range.
-    gaps: bool = False  # Inputs that go to *arguments may be absent.
+    # A converter may have dropped its ReLU, because the output's range clips in the same way.
+    rectifiable: bool = False
+    gaps: bool = False  # Whether the inputs that the function takes as *arguments may be absent.
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:

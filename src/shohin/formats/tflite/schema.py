@@ -30,7 +30,8 @@ OPTIONS_NAMES = _names(schema.BuiltinOptions.BuiltinOptions)
 LATER_OPTIONS_NAMES = _names(schema.BuiltinOptions2.BuiltinOptions2)
 TYPE_NAMES = {
     **_names(schema.TensorType.TensorType),
-    **dict(enumerate(("INT2", "UINT4", "FLOAT8_E4M3FN", "FLOAT8_E5M2"), 19)),  # TFLite's alone.
+    # Circle has none of these.
+    **dict(enumerate(("INT2", "UINT4", "FLOAT8_E4M3FN", "FLOAT8_E5M2"), 19)),
 }
 DTYPES: dict[str, DType] = {
     **{
@@ -41,7 +42,8 @@ DTYPES: dict[str, DType] = {
             *("uint4", "uint8", "uint16", "uint32", "uint64"),
         )
     },
-    # The graph has no complex type. Two float32 in one word pass through every movement.
+    # The graph has no complex type, so a uint64 holds both parts. Reshapes and the like keep it
+    # whole.
     "COMPLEX64": np.dtype(np.uint64),
     # A handle is resolved while lowering, so its tensor is only a placeholder.
     "RESOURCE": np.dtype(np.int32),
@@ -80,7 +82,10 @@ def scalar(table: Any, slot: int, kind: str, default: float = 0) -> Any:
 
 @contextmanager
 def decoding(what: str) -> Iterator[None]:
-    """FlatBuffers checks no offset: a bad one surfaces as one of Python's own errors."""
+    """Turn the Python errors that a bad offset causes into a ModelError.
+
+    FlatBuffers checks none.
+    """
     try:
         yield
     except (struct.error, LookupError, TypeError, ValueError, OverflowError) as error:

@@ -25,7 +25,7 @@ def _optimizer_numbers(root: Any) -> list[float]:
     if not position:
         return [0.0] * 4
     options = flatbuffers.table.Table(root.Bytes, root.Indirect(root.Pos + position))
-    # The shortest decimal that the float32 stands for is what its author wrote.
+    # Take the shortest decimal that gives this float32, so that 0.1 does not become 0.100000001.
     return [float(str(np.float32(scalar(options, slot, "Float32")))) for slot in range(4)]
 
 

@@ -10,7 +10,8 @@ from shohin.formats.tflite.model import PACKED_BITS, Level, Sparsity, Tensor
 from shohin.ir.shapes import require
 from shohin.specs import Array, DType
 
-LARGEST_SPARSE_TENSOR = 2**30  # Elements. Densifying costs memory that the file's size hides.
+# In elements. A small file could otherwise expand into a vast dense tensor.
+LARGEST_SPARSE_TENSOR = 2**30
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
@@ -34,7 +35,7 @@ def check_storage(tensor: Tensor) -> None:
 
 
 def _sparse_extents(tensor: Tensor, sparsity: Sparsity) -> list[int]:
-    """The extent of each axis, counted in blocks where it has them; then of each block."""
+    """Each axis's extent, in blocks if it has them, followed by the sizes of the blocks."""
     rank, blocked = len(tensor.shape), sparsity.blocked
     complaint = f"tensor {tensor.name!r} has a sparse layout that does not fit its shape"
     require(
@@ -54,7 +55,7 @@ def _sparse_extents(tensor: Tensor, sparsity: Sparsity) -> list[int]:
 
 
 def _sparse_count(tensor: Tensor, sparsity: Sparsity) -> int:
-    """How many elements are stored, having checked that each has a place."""
+    """Check that every sparse index is in range, and count the stored elements."""
     extents, count = _sparse_extents(tensor, sparsity), 1
     complaint = f"tensor {tensor.name!r} has sparse indices out of range"
     for axis, level in zip(sparsity.order, sparsity.levels, strict=True):
@@ -131,7 +132,8 @@ def with_contents(tensor: Tensor, raw: Array) -> Tensor:
         fields = np.pad(stored & (1 << bits) - 1, (0, -stored.size % (8 // bits)))
         shifted = fields.reshape(-1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
         stored = np.bitwise_or.reduce(shifted, 1)
-    # Training fills the zeros in, but DENSIFY insists on a sparse layout: so one with no gaps.
+    # Training fills in the zeros, but DENSIFY needs a sparse layout. So this one lists every
+    # element.
     layout = Sparsity(tuple(range(raw.ndim)), (), tuple(map(Level, raw.shape)))
     return replace(
         tensor,

@@ -1,4 +1,4 @@
-"""How TensorFlow's converter sets one item of a list, which is a tensor with a row for each."""
+"""Recognises how TensorFlow's converter assigns to one item of a list, stored as a tensor's row."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class _Finder:
         return next(iter(self.operands(parts[0], "RESHAPE")), None)
 
     def row_update(self, joining: Operator) -> dict[Operator, Operator | None]:
-        """What replaces a concatenation and its slices, if they have the form."""
+        """Replacements for a concatenation and its two slices, if together they update one row."""
         if not _is_plain(joining, "CONCATENATION") or len(joining.inputs) != 3:
             return {}
         before, row, after = joining.inputs

@@ -16,7 +16,7 @@ _SAMPLE = (1, 2, 3)
 
 @layer_type("input", "normalization", "standardization")
 def model_input(layer: Layer, x: Value) -> Value:
-    """A constant input gives zeros."""
+    """Normalise or standardise the input. If all its values are equal, that gives zeros."""
     if layer.keys.flag("normalization"):
         lowest = ops.reduce_min(x)
         spread = ops.reduce_max(x) - lowest
@@ -49,7 +49,7 @@ def cross_sigmoid(layer: Layer, x: Value) -> Value:
 
 @layer_type("activation")
 def activation(layer: Layer, x: Value) -> Value:
-    """Any layer's `activation` is applied after it; this one only requires the key."""
+    """Only check the `activation` key, since the network applies it after every layer."""
     layer.keys.choice("activation", ACTIVATIONS)
     return x
 

@@ -49,7 +49,7 @@ def _activations(layer: Layer) -> tuple[Callable[[Value], Value], Callable[[Valu
 
 
 def _result(layer: Layer, outputs: Value) -> Value:
-    """The last row is the last in time, even for the direction that started there."""
+    """Without return_sequences, keep the last step in time, even for the reversed direction."""
     if not layer.keys.flag("return_sequences"):
         outputs = ops.slice_axis(outputs, 0, -1, None)
     return ops.expand_axis(ops.transpose(outputs, (1, 0, 2)), 1)

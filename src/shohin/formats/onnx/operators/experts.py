@@ -60,7 +60,7 @@ class _Mixture:
         rows = ops.reshape(ops.widen(x), (math.prod(x.shape[:-1]), x.shape[-1]))
         require(
             scores.rank == 2 and scores.shape[0] == rows.shape[0],
-            f"{scores.type} does not route {x.type}",
+            f"the router {scores.type} needs a row for each token of {x.type}",
         )
         shares, places = rearrange.top_k(ops.softmax(ops.widen(scores)), self.count)
         shares = shares / ops.reduce_sum(shares, 1, keep=True) if self.normalized else shares
@@ -128,7 +128,7 @@ def _packed(
     # One scale for a row serves as a block of any length that covers it.
     block = depth // scales.shape[2] if scales.rank == 3 else max(1 << (depth - 1).bit_length(), 16)
     require(
-        block >= 16 and block.bit_count() == 1, f"a block of {block} is no power of two from 16"
+        block >= 16 and block.bit_count() == 1, f"a block of {block} is not a power of two from 16"
     )
 
     def product(x: Value, expert: int) -> Value:

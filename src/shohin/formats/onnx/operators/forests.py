@@ -115,8 +115,14 @@ def _tree_targets(forest: Forest, votes: _Votes) -> Array | None:
 
 def _scores(x: Value, trees: _Trees, votes: _Votes, count: int, aggregate: str) -> Value:
     """The trees' votes for each of `count` targets, in the type of the weights."""
-    require(len(votes.leaves) == len(votes.targets) == len(votes.weights), "its votes are uneven")
-    require(np.all((votes.targets >= 0) & (votes.targets < count)), "a vote is for no target")
+    require(
+        len(votes.leaves) == len(votes.targets) == len(votes.weights),
+        "its lists of leaves, targets and weights differ in length",
+    )
+    require(
+        np.all((votes.targets >= 0) & (votes.targets < count)),
+        "a leaf votes for a target that does not exist",
+    )
     rows = as_rows(x if x.dtype == FLOAT64 else ops.cast(x, FLOAT32))
     forest, dtype = trees.forest(rows.dtype), votes.weights.dtype
     reached = leaves_reached(rows, forest)

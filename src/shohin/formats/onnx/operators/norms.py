@@ -16,7 +16,7 @@ from shohin.ops import normalization
 
 
 def _stashed(x: Value, stash_type: int) -> Value:
-    """Statistics are taken in at least the precision that is asked for."""
+    """Widen x so that its statistics have at least the precision that `stash_type` asks for."""
     return ops.cast(x, FLOAT64) if element_type(stash_type) == FLOAT64 else x
 
 
@@ -94,7 +94,7 @@ def group_normalization(
     stash_type: int = 1,
     context: Context,
 ) -> Value:
-    if context.opset < 21:  # Scale and shift then had a value for each group.
+    if context.opset < 21:  # Before opset 21, scale and shift have a value for each group.
         spread = (num_groups, x.shape[1] // num_groups)
         scale, shift = (ops.broadcast(ops.expand_axis(each, 1), spread) for each in (scale, shift))
     y = normalization.group_norm(_stashed(x, stash_type), 1, num_groups, epsilon, scale, shift)

@@ -112,7 +112,7 @@ def matmul_by_codebook(
     transB: int = 1,
 ) -> Value:
     """Each byte has two codes, the high one first. Blocks run on from one row into the next."""
-    require(block_size > 0 and packed.dtype == np.uint8, f"{packed.type} are no blocks of codes")
+    require(block_size > 0 and packed.dtype == np.uint8, f"{packed.type} are not blocks of codes")
     levels = np.array(NORMAL_FLOATS if quant_type else FLOAT4, np.float32)
     pairs = np.stack([np.repeat(levels, 16), np.tile(levels, 16)], 1)
     flat = ops.reshape(ops.gather(ops.constant(pairs), ops.cast(packed, INT64), check=False), [-1])

@@ -22,14 +22,15 @@ Names = list[str] | None
 def _activations(
     names: Names, defaults: list[str], alphas: Floats, betas: Floats, direction: Direction
 ) -> list[list[Activation]]:
-    """Those of each direction."""
+    """The activation functions of each direction."""
     size, count = len(defaults), 2 if direction == "bidirectional" else 1
     names = names or defaults * count
     require(len(names) >= size * count, f"expected {size * count} activations, found {names}")
     unused = {"alpha": list(alphas or ()), "beta": list(betas or ())}
     functions: list[Activation] = []
     for activation in map(named, names):
-        # Each takes the next numbers from the layer's lists, but only those that it has a use for.
+        # Each activation takes the next alpha and beta from the layer's lists, but only if it uses
+        # them.
         taken = {key: unused[key].pop(0) for key in activation.attributes if unused.get(key)}
         functions.append(partial(activation.function, **taken))
     return [functions[turn * size : (turn + 1) * size] for turn in range(count)]
@@ -66,7 +67,7 @@ def _layer(
 
 
 def _halves(bias: Value | None) -> Sequence[Value | None]:
-    """The input's bias and the recurrent one."""
+    """Split the stored bias into the input's and the recurrent one."""
     return (None, None) if bias is None else ops.split(bias, 0, [bias.shape[0] // 2] * 2)
 
 

@@ -33,7 +33,7 @@ def causal_convolution(
         whole = ops.pad_constant(x, [(reach * (each == axis), 0) for each in range(3)])
     else:
         require(
-            past.shape[axis : axis + 1] == (reach,), f"{past.type} is no state of {reach} steps"
+            past.shape[axis : axis + 1] == (reach,), f"{past.type} is not a state of {reach} steps"
         )
         whole = ops.concat([past, x], axis)
     signal = ops.widen(ops.move_axis(whole, axis, 2))

@@ -32,12 +32,12 @@ def sample_grid(
 @operator("AffineGrid")
 @widened
 def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
-    """The standard's function body squeezes a batch of one away, and then fails."""
+    """Written out here, because the standard's function body fails on a batch of one."""
     batch, _, *spatial = ops.known_integers(size)
     rank = len(spatial)
     require(
         rank and theta.shape == (batch, rank, rank + 1),
-        f"{theta.type} does not transform {batch} images of {spatial}",
+        f"{theta.type} is not an affine transform for each of {batch} images of {spatial}",
     )
     coordinates = []
     for axis, extent in enumerate(spatial):

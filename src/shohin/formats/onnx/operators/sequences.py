@@ -28,7 +28,7 @@ def _place(position: Item, length: int, highest: int) -> int:
 
 @operator("SequenceEmpty")
 def empty(*, dtype: int = 1) -> list[Value]:
-    """A list has no type of its own: its tensors do."""
+    """`dtype` is not needed, since each tensor in the list has its own type."""
     return []
 
 

@@ -68,7 +68,10 @@ def stft(
     require(x.rank == 3, f"expected a batch of signals, found {x.type}")
     step = known_integer(frame_step)
     length = known_integer(frame_length) if frame_length else window.size if window else x.shape[1]
-    require(step > 0 and 0 < length <= x.shape[1], f"no frames of {length} at steps of {step} fit")
+    require(
+        step > 0 and 0 < length <= x.shape[1],
+        f"frames of {length} at steps of {step} do not fit {x.type}",
+    )
     count = (x.shape[1] - length) // step + 1
     frames = ops.gather(x, ops.iota((count, 1)) * step + ops.iota((1, length)), 1, check=False)
     if window is not None:

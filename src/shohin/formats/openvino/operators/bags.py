@@ -63,7 +63,9 @@ def bags_by_offsets(
     *,
     reduction: Reduction = "sum",
 ) -> Value:
-    require(indices.rank == offsets.rank == 1, f"{offsets.type} are no offsets into {indices.type}")
+    require(
+        indices.rank == offsets.rank == 1, f"{offsets.type} are not offsets into {indices.type}"
+    )
     groups = search_sorted(ops.cast(offsets, INT64), ops.iota(indices.shape), right=True) - 1
     rows = _weighted_rows(table, indices, weights)
     return _bags(table, rows, groups, offsets.size, default, reduction == "mean")
@@ -96,7 +98,7 @@ def bags_by_segments(
 def segment_max(
     x: Value, segments: Value, count: Value | None = None, *, fill_mode: Literal["zero", "lowest"]
 ) -> Value:
-    require(segments.shape == x.shape[:1], f"{segments.type} are no segments of {x.type}")
+    require(segments.shape == x.shape[:1], f"{segments.type} are not segments of {x.type}")
     total = only_integer(ops.reduce_max(segments) + 1 if count is None else count)
     lowest = float(np.finfo(x.dtype).min) if is_float(x.dtype) else np.iinfo(x.dtype).min
     peaks = _grouped(x, segments, total, "maximum", lowest)

@@ -24,7 +24,7 @@ def _planes(given: Sequence[Value], paired: bool) -> list[Value]:
     """Y as [images, rows / 2, 2, columns / 2, 2], and U and V shaped to broadcast against it."""
     first, *rest = given
     require(len(rest) in (0, 1 if paired else 2), f"an image cannot have {len(given)} planes")
-    require(first.rank == 4 and first.shape[3] == 1, f"{first.type} is no plane of Y")
+    require(first.rank == 4 and first.shape[3] == 1, f"{first.type} is not a plane of Y")
     batch, height, width, _ = first.shape
     require(
         height % (2 if rest else 3) == width % 2 == 0,

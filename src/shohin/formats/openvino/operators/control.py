@@ -68,7 +68,7 @@ class _PortMap:
     def inner(self, number: int, kind: str) -> Layer:
         layer = self.body.by_id.get(number)
         if layer is None or layer.kind != kind:
-            raise ModelError(f"layer {number} of the body is no {kind}")
+            raise ModelError(f"layer {number} of the body is not a {kind}")
         return layer
 
     def _ties(self, entries: Element, side: str, kind: str, ports: dict[int, int]) -> list[_Tie]:
@@ -96,12 +96,12 @@ def if_(condition: Value, *others: Value, scope: Scope) -> list[Value]:
         return [results[tie.inner] for tie in ports.outputs]
 
     then, otherwise = (partial(run, _PortMap(scope.layer, each)) for each in ("then_", "else_"))
-    require(condition.size == 1 and condition.dtype == bool, f"{condition.type} is no condition")
+    require(condition.size == 1 and condition.dtype == bool, f"{condition.type} is not a condition")
     if condition.array is None:
         try:
             return ops.branch(condition, then, otherwise)
         except (ModelError, UnsupportedError):
-            pass  # The branches differ in shape, or these shapes suit only the one that is taken.
+            pass  # The branches differ in shape, or only the one that is taken fits these inputs.
     return then() if ops.known(condition).item() else otherwise()
 
 
@@ -144,10 +144,13 @@ class _Loop:
             )
             for edge in scope.layer.element.findall("back_edges/edge")
         }
-        require(self.back_edges.keys() <= self.fixed.keys(), "a back edge has no first value")
+        require(
+            self.back_edges.keys() <= self.fixed.keys(),
+            "a value that the loop carries has no initial value",
+        )
         self.initial = [self.fixed[parameter] for parameter in self.back_edges]
         self.sources = list(self.back_edges.values())
-        # The outputs that are no last carried value, and so are kept for every turn.
+        # Outputs that are not just a carried value's last state must be kept for every turn.
         self.stacked = [
             tie for tie in ports.outputs if tie.is_sliced or tie.inner not in self.sources
         ]
@@ -190,7 +193,8 @@ class _Loop:
         def body(number: Value, *arguments: Value) -> list[Value]:
             carried = list(arguments[:count])
             for position, result in enumerate(self.sources):
-                # Converters pass the condition round the loop, where it is true while that runs.
+                # Converters may carry the condition as a loop value, which is true on every turn
+                # that runs.
                 if result.inputs == verdict.inputs and carried[position].dtype == bool:
                     carried[position] = self.initial[position]
             return [self.turn(number, carried, arguments[count:])[verdict]]

@@ -83,5 +83,5 @@ def gather_tree(tokens: Value, parents: Value, lengths: Value, end: Value) -> Va
 @operator("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 0, seq_axis: int = 1) -> Value:
     batch, time = normal_axis(batch_axis, x.rank), normal_axis(seq_axis, x.rank)
-    require(lengths.shape == (x.shape[batch],), f"{lengths.type} are no lengths for {x.type}")
+    require(lengths.shape == (x.shape[batch],), f"{lengths.type} are not lengths for {x.type}")
     return rearrange.reverse_sequence(x, lengths, batch, time)

@@ -33,7 +33,7 @@ MOST_PRIORS = 2**24
 
 
 def _sizes(grid: Value, image: Value) -> tuple[list[int], list[int]]:
-    """Each as (width, height)."""
+    """The size of the grid and that of the image, each as (width, height)."""
     cells, pixels = integers(grid)[::-1], integers(image)[::-1]
     require(
         len(cells) == len(pixels) == 2 and min(*cells, *pixels) > 0,
@@ -51,7 +51,7 @@ def _priors(
     clip: bool,
     variance: Floats,
 ) -> Value:
-    """[2, 4 * boxes]: every cell's corners as shares of the image, then their variances."""
+    """Two rows: the corners of every cell's boxes as shares of the image, and their variances."""
     require(len(variance) in (0, 1, 4), f"expected one variance or four, found {len(variance)}")
     require(0 < math.prod(cells) * len(boxes) < MOST_PRIORS, f"cannot place {len(boxes)} boxes")
     table = np.array(boxes, np.float64)
@@ -198,7 +198,8 @@ def non_max_suppression(
     corners = ops.concat([ops.minimum(first, second), ops.maximum(first, second)], 3)
     order, best, ranked = _ranked(corners, scores, count)
     zero = ops.constant(0, scores.dtype)
-    # OpenVINO drops a box whose overlap equals the threshold, and the builder only a greater one.
+    # OpenVINO drops a box whose overlap equals the threshold and `ops.suppress` keeps it, so lower
+    # the threshold a little.
     bound = ops.cast(overlap or zero, FLOAT32) * (1 - 2.0**-24)
     passing = best > ops.cast(ops.reshape(threshold or zero, ()), scores.dtype)
     bound = ops.where(bound > 0, bound, -1)
@@ -253,7 +254,7 @@ def _listed_boxes(
     def sorted_by(keys: Value, descending: bool = False) -> Value:
         return ops.gather(chosen, ops.argsort(keys, descending=descending), check=False)
 
-    # Each sort is stable, so the last one decides most.
+    # The sorts are stable, so the last one is the main order and earlier ones break its ties.
     chosen = sorted_by(ops.gather(flat_scores, chosen), descending=True)
     if sorting != "score" or not across_batch:
         chosen = sorted_by(chosen / (classes * count))
@@ -272,7 +273,7 @@ def _listed_boxes(
 def _candidates(
     boxes: Value, scores: Value, most: int, background: int
 ) -> tuple[Value, Value, Value, Value]:
-    """As `_ranked`, with positions counted through the batch, and a mask of the real classes."""
+    """What `_ranked` gives, with positions across the batch, and a mask without the background."""
     require(
         scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4) and scores.size,
         f"boxes {boxes.type} do not go with scores {scores.type}",
@@ -370,7 +371,7 @@ def matrix_suppression(
 
 
 def _detection_rows(kept: Value, scores: Value, boxes: Value, length: int) -> Value:
-    """[1, 1, length, 7]: (sample, class, score, box) for each, then a row from -1, then zeros."""
+    """Rows of (sample, class, score, box), ended by a row that starts with -1, and then zeros."""
     _, classes, count = kept.shape
     positions, found = ops.compact(kept)
     positions = ops.pad_constant(positions, [(0, length - positions.size)])

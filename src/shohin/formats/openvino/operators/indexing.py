@@ -34,7 +34,10 @@ COMBINATIONS = {
 
 
 def _take(x: Value, indices: Value, axis: int, batch_axes: int) -> Value:
-    """Gather at indices that lie inside the axis, each sample with its own."""
+    """Gather at indices that are known to be in range.
+
+    Batch axes pair samples with their indices.
+    """
     if batch_axes == 0:
         if indices.size == 1 and indices.array is not None and x.shape[axis]:
             start = int(np.clip(indices.array.item(), 0, x.shape[axis] - 1))
@@ -149,7 +152,7 @@ def scatter_elements_update(
     y = scatter(x, updates, function)
     if reduction != "mean":
         return y
-    require(extremes(x.dtype)[1] > 1, "cannot average bool")
+    require(extremes(x.dtype)[1] > 1, "cannot average booleans")
     counts = scatter(
         ops.full(x.shape, use_init_val, INT32), ops.full(updates.shape, 1, INT32), "add"
     )

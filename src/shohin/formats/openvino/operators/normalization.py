@@ -76,6 +76,9 @@ def local_response(
     x: Value, axes: Value, *, alpha: float, beta: float, bias: float, size: int
 ) -> Value:
     listed = sorted(set(integers(axes)))
-    require(size > 0 and len(listed) <= x.rank, f"no window has size {size} on axes {listed}")
+    require(
+        size > 0 and len(listed) <= x.rank,
+        f"cannot normalise over a window of size {size} on the axes {listed}",
+    )
     share, reach = alpha / size ** len(listed), (size - 1) // 2
     return normalization.local_response_norm(x, listed, reach, reach, bias, share, beta)

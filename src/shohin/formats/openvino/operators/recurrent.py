@@ -44,12 +44,12 @@ def _rnn(*tensors: Value, activations: Sequence[object], **options: object) -> l
 
 
 def _register(prefix: str, since: int, layer: Layer, defaults: Activations, states: int) -> None:
-    """The cell and the sequence. None of the activations has an alpha or a beta to set."""
+    """Register a layer's Cell and Sequence forms. Their activations use neither alpha nor beta."""
 
     def configured(
         state: Value, size: int, names: Activations, clip: float, linear_before_reset: bool
     ) -> Layer:
-        require(state.shape[-1:] == (size,), f"{state.type} is no state of {size} units")
+        require(state.shape[-1:] == (size,), f"{state.type} is not a state of {size} units")
         require(len(names) >= len(defaults), f"expected {len(defaults)} activations")
         require(layer is _gru or not linear_before_reset, "only a GRU has a reset gate")
         extra = {"linear_before_reset": linear_before_reset} if layer is _gru else {}
@@ -88,7 +88,10 @@ def _register(prefix: str, since: int, layer: Layer, defaults: Activations, stat
         reversals = [False, True] if direction == "bidirectional" else [direction == "reverse"]
         by_direction = [*tensors[states + 1 :], *(ops.move_axis(s, 1, 0) for s in tensors[:states])]
         for each in by_direction:
-            require(each.shape[:1] == (len(reversals),), f"{each.type} does not suit {direction}")
+            require(
+                each.shape[:1] == (len(reversals),),
+                f"{each.type} does not have an entry for each direction of {direction!r}",
+            )
         results = []
         for number, reverse in enumerate(reversals):
             own = [ops.gather(each, ops.constant(number)) for each in by_direction]

@@ -72,7 +72,8 @@ def top_k(
     mode: Literal["max", "min"],
     sort: Literal["value", "index", "none"],
     index_element_type: IndexType = "i32",
-    stable: bool = False,  # Ties always go to the first, which suits both settings.
+    # The sort is always stable, which is also right where that is not asked for.
+    stable: bool = False,
 ) -> list[Value]:
     wanted = only_integer(count)
     require(wanted >= 0, f"cannot take {wanted} elements")

@@ -51,7 +51,7 @@ def is_rectified(layer: Layer, activation: int) -> bool:
 
 
 def finish(layer: Layer, x: Value, activation: int = NONE) -> Value:
-    """A layer's output: from int32 counted in the output's steps, or from real numbers."""
+    """Finish a layer's result, which is real numbers, or int32 in units of the output's scale."""
     if not layer.is_integer:
         return activate(x, activation)
     output = layer.output
@@ -59,7 +59,7 @@ def finish(layer: Layer, x: Value, activation: int = NONE) -> Value:
 
 
 def activate_moved(layer: Layer, x: Value, activation: int) -> Value:
-    """The activation of values that already have the output's scale and zero point."""
+    """Apply the activation to values that already have the output's scale and zero point."""
     if layer.is_integer and activation != NONE:
         return ops.clip(x, *raw_bounds(layer.output, activation))
     return activate(x, activation)

@@ -24,12 +24,12 @@ from shohin.ir.shapes import require
 from shohin.ops import quantization
 from shohin.ops.quantization import Multiplier
 
-ADDITION_HEADROOM = 20  # The bits of fraction that LiteRT adds 8-bit tensors with.
+ADDITION_HEADROOM = 20  # LiteRT keeps this many bits of fraction when it adds 8-bit tensors.
 
 
 def _atan2(y: Value, x: Value) -> Value:
     def has_sign(value: Value) -> Value:
-        return (value < 0) | (1 / value < 0)  # The second catches minus zero.
+        return (value < 0) | (1 / value < 0)  # The division detects minus zero.
 
     slope = ops.where(ops.equal(y, 0), y, y / x)
     half_turn = ops.where(has_sign(y), ops.constant(-math.pi, y.dtype), math.pi)
@@ -120,7 +120,7 @@ def add(layer: Layer, a: Value, b: Value, *, activation: int = 0) -> Value:
     combine = partial(ops.elementwise, "add" if layer.operator.kind == "ADD" else "subtract")
     if not layer.is_integer:
         return activate(combine(a, b), activation)
-    # Both are brought to one fine grid, on which their sum is exact.
+    # Both operands are rescaled to one fine scale, at which their sum is exact.
     unit = 2 * max(layer.input(0).scale, layer.input(1).scale)
     aligned = [
         quantization.rescale_small(
@@ -187,7 +187,7 @@ def quantize(layer: Layer, x: Value) -> Value:
 
 @operator("FAKE_QUANT")
 def fake_quantize(layer: Layer, x: Value, *, min: float, max: float, num_bits: int) -> Value:
-    """Round to a grid over min..max that is nudged to hold zero. Gradients pass through."""
+    """Round to even steps over min..max, shifted so that zero is one. Gradients pass through."""
     require(
         2 <= num_bits <= 16 and 1e-30 < max - min < 1e30 and is_float(x.dtype),
         f"cannot round {x.dtype} to {num_bits} bits between {min} and {max}",
@@ -209,7 +209,7 @@ def cast(layer: Layer, x: Value) -> Value:
 
 @operator("BITCAST", kind=Kind.RAW)
 def bitcast(layer: Layer, x: Value) -> Value:
-    """A narrower type gains a last axis, and a wider one uses it up."""
+    """Casting to a narrower type adds a last axis, and casting to a wider one removes it."""
     x, dtype = raw(x, layer.input(0)), layer.output.dtype
     narrow, wide = (np.dtype(f"u{size}") for size in sorted((x.dtype.itemsize, dtype.itemsize)))
     if narrow == wide:

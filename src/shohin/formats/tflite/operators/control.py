@@ -22,12 +22,12 @@ MOST_UNROLLED_TURNS = 64
 
 
 def _holds(condition: Value) -> bool:
-    require(condition.dtype == BOOL and condition.size == 1, f"{condition.type} is no condition")
+    require(condition.dtype == BOOL and condition.size == 1, f"{condition.type} is not a condition")
     return bool(ops.known(condition).item())
 
 
 def _call(layer: Layer, number: int, names: Sequence[str], *values: Value) -> list[Value]:
-    """Call a subgraph as a pure function, from and to the named variables and then the rest."""
+    """Call a subgraph without side effects. The named variables lead its arguments and results."""
     run, before = layer.run, layer.run.state
     run.state = {**before, **dict(zip(names, values, strict=False))}
     try:
@@ -96,13 +96,13 @@ def composite(layer: Layer, *inputs: Value, decomposition_subgraph_index: int) -
 
 @operator("CALL_ONCE", kind=Kind.RAW)
 def call_once(layer: Layer, *, init_subgraph_index: int) -> list[Value]:
-    """Its subgraph has already given the variables their first values."""
+    """Do nothing: the subgraph ran when the model was read, to initialise the variables."""
     return []
 
 
 @operator("VAR_HANDLE", kind=Kind.RAW)
 def variable_handle(layer: Layer, *, container: str | None, shared_name: str | None) -> Value:
-    """Readers and writers look the name up themselves, so the handle holds nothing."""
+    """The handle is a placeholder: operators that read or assign a variable find it by name."""
     return ops.full((), 0, layer.output.dtype)
 
 

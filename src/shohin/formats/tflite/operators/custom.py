@@ -13,16 +13,16 @@ from shohin.ir.shapes import require
 
 def _scalars(packed: bytes) -> dict[str, float]:
     root = flexbuffers.GetRoot(packed)
-    require(root.IsMap and len(root.AsMap) <= len(packed), "the options are no map")
+    require(root.IsMap and len(root.AsMap) <= len(packed), "its options are not a FlexBuffer map")
     entries = {key.AsKey: root.AsMap[n] for n, key in enumerate(root.AsMap.Keys)}
     require(
-        all(each.IsNumeric or each.IsBool for each in entries.values()), "an option is no number"
+        all(each.IsNumeric or each.IsBool for each in entries.values()), "an option is not a number"
     )
     return {name: entry.Value for name, entry in entries.items()}
 
 
 def flexible_options(packed: bytes, **defaults: Any) -> dict[str, Any]:
-    """The options named by `defaults`, in their types. Any other refuses the model."""
+    """Read the options that `defaults` names, as its types. Any other option is refused."""
     with decoding("the table of options"):
         found = _scalars(packed) if packed else {}
         if unknown := sorted(found.keys() - defaults.keys()):

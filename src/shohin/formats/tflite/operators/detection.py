@@ -28,7 +28,7 @@ def _survivors(
 
 
 def _first(values: Value, count: int) -> Value:
-    """The first `count` rows, with zeros for those that are lacking."""
+    """The first `count` rows, padded with zeros if there are fewer."""
     require(0 <= count <= MOST_DETECTIONS, f"cannot give {count} detections")
     return ops.pad_constant(values, [(0, count - values.shape[0]), *[(0, 0)] * (values.rank - 1)])
 
@@ -36,7 +36,7 @@ def _first(values: Value, count: int) -> Value:
 def _select(
     boxes: Value, scores: Value, wanted: Value, overlap: Value, limit: int
 ) -> tuple[Value, Value]:
-    """The numbers of the `limit` best boxes that are kept, and which of them are real."""
+    """The positions of the best `limit` boxes that survive, and a mask that excludes padding."""
     scores, wanted = ops.expand_axis(scores, 0), ops.expand_axis(wanted, 0)
     order, kept = _survivors(boxes, scores, wanted, overlap, limit)
     positions, count = ops.compact(kept)

@@ -31,8 +31,8 @@ def _element(vector: Value, position: int) -> Value:
 
 @operator("SLICE", kind=Kind.MOVING)
 def slice_of(layer: Layer, x: Value, begin: Value, size: Value) -> Value:
-    """A computed start needs no new program, as long as the size is stated."""
-    require(begin.shape == (x.rank,), f"{begin.type} is no position in {list(x.shape)}")
+    """The start may be computed at run time. Only a computed size needs a new program."""
+    require(begin.shape == (x.rank,), f"{begin.type} is not a position in {list(x.shape)}")
     for axis, count in enumerate(integers(size, x.rank)):
         start, extent = _element(begin, axis), x.shape[axis]
         if start.array is None and count >= 0:
@@ -129,7 +129,7 @@ def unsorted_segments(layer: Layer, x: Value, segments: Value, count: Value) -> 
     require(x.dtype.kind in "fi" and rows >= 0, f"cannot fold {x.dtype} into {rows} segments")
     limits = np.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
     start = {"add": 0, "multiply": 1, "maximum": limits.min, "minimum": limits.max}[function]
-    # Negative segments are dropped, by way of a spare first row.
+    # Negative segments go to an extra first row, which is then dropped.
     empty = ops.full((rows + 1, *x.shape[segments.rank :]), start, x.dtype)
     shifted = ops.maximum(_positions(segments) + 1, 0)
     return ops.slice_axis(ops.scatter(empty, shifted, x, 0, function), 0, 1, None)
@@ -154,7 +154,7 @@ def top_k(layer: Layer, x: Value, count: Value) -> list[Value]:
 
 @operator("WHERE")
 def true_coordinates(layer: Layer, condition: Value) -> Value:
-    require(condition.rank, "a scalar has no coordinates")
+    require(condition.rank, "its input must have at least one axis")
     positions = rearrange.true_positions(condition)
     return ops.stack(rearrange.coordinates(positions, condition.shape), 1)
 
@@ -185,7 +185,7 @@ def reverse_sequence(
 def _with_diagonal(diagonal: Value, elsewhere: Value) -> Value:
     rows, columns = elsewhere.shape[-2:]
     expected = (*elsewhere.shape[:-2], min(rows, columns))
-    require(diagonal.shape == expected, f"{diagonal.type} is no diagonal of {elsewhere.type}")
+    require(diagonal.shape == expected, f"{diagonal.type} is not a diagonal of {elsewhere.type}")
     pads = [*[(0, 0)] * (diagonal.rank - 1), (0, rows - expected[-1])]
     on_diagonal = ops.equal(ops.reshape(ops.iota([rows]), (rows, 1)), ops.iota([columns]))
     return ops.where(on_diagonal, ops.expand_axis(ops.pad_constant(diagonal, pads), -1), elsewhere)
@@ -193,11 +193,11 @@ def _with_diagonal(diagonal: Value, elsewhere: Value) -> Value:
 
 @operator("MATRIX_DIAG", kind=Kind.MOVING)
 def matrix_diagonal(layer: Layer, x: Value) -> Value:
-    require(x.rank, "a scalar is no diagonal")
+    require(x.rank, "a scalar is not a diagonal")
     return _with_diagonal(x, ops.full((*x.shape, x.shape[-1]), layer.zero, x.dtype))
 
 
 @operator("MATRIX_SET_DIAG", kind=Kind.MOVING)
 def matrix_set_diagonal(layer: Layer, x: Value, diagonal: Value) -> Value:
-    require(x.rank >= 2, f"{x.type} is no matrix")
+    require(x.rank >= 2, f"{x.type} is not a matrix")
     return _with_diagonal(diagonal, x)

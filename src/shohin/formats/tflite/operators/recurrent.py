@@ -27,7 +27,7 @@ def _require_float(layer: Layer) -> None:
 
 
 def _time_first(x: Value, time_major: bool) -> Value:
-    """Its own inverse."""
+    """Put the time axis first. Applying this again restores the original order."""
     return ranked(x, 3) if time_major else ops.transpose(x, (1, 0, 2))
 
 
@@ -55,7 +55,7 @@ def _bounded(x: Value, bound: float) -> Value:
 
 @dataclass(frozen=True)
 class _Lstm:
-    """One direction. It differs from `recurrent.lstm` in normalising each gate."""
+    """One direction of an LSTM. Unlike `recurrent.lstm`, it can normalise each gate."""
 
     layer: Layer
     inputs: Sequence[Value | None]
@@ -88,7 +88,8 @@ class _Lstm:
         weights = self.inputs[first : first + DIRECTION]
         projection, projection_bias = weights[15:]
         peepholes = [*weights[8:10], None, weights[10]]
-        gates = range(1 if weights[0] is None else 0, 4)  # The input gate may be 1 - forget.
+        # Without weights of its own, the input gate is 1 minus the forget gate.
+        gates = range(1 if weights[0] is None else 0, 4)
         forward, backward = (ops.concat([_given(weights[n + k]) for n in gates], 0) for k in (0, 4))
         units = _given(weights[3]).shape[0]
         squash = partial(activate_recurrent, activation=self.activation)
@@ -225,7 +226,10 @@ def svdf(
     rank: int,
     activation: int,
 ) -> Value:
-    """Each filter remembers its latest responses, and each unit weighs those of `rank` filters."""
+    """Each filter keeps its recent outputs.
+
+    A unit is a weighted sum over `rank` filters' outputs.
+    """
     _require_float(layer)
     batch, (filters, memory) = ranked(x, 2).shape[0], ranked(timing, 2).shape
     require(rank > 0, f"the rank must be positive, not {rank}")

@@ -34,7 +34,7 @@ def fold(layer: Layer, x: Value, axes: Value, *, keep_dims: bool = False) -> Val
 
 
 def _divided(multiplier: Multiplier, count: int) -> Multiplier:
-    """A multiplier over a count, with as many bits kept as LiteRT keeps."""
+    """The multiplier divided by a count, rounded exactly as LiteRT rounds it."""
     shift = min(count.bit_length() - 1, 32, 31 + int(multiplier.exponent))
     return Multiplier((multiplier.mantissa << shift) // count, multiplier.exponent - shift)
 
@@ -70,7 +70,10 @@ def cumulative_sum(
 
 @operator("SOFTMAX", fixed_range=True)
 def softmax(layer: Layer, x: Value, *, beta: float) -> Value:
-    require(math.isfinite(beta) and x.dtype.kind == "f", f"no softmax of {x.dtype} times {beta}")
+    require(
+        math.isfinite(beta) and x.dtype.kind == "f",
+        f"cannot take a softmax of {x.dtype} with beta {beta}",
+    )
     return ops.softmax(x if beta == 1 else x * beta)
 
 
