@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from shohin.backend.kernels.blocks.packing import PackedMatrix
 from shohin.backend.kernels.kernel import Machine
 from shohin.compiler import adapters, assembly, exporting
 from shohin.compiler.bundles import Description
-from shohin.compiler.identity import file_digest, stored_digest
+from shohin.compiler.identity import compiler_identity, file_digest, stored_digest
 from shohin.compiler.inference import inference_bundle
 from shohin.compiler.jobs import (
     Answer,
@@ -61,11 +62,8 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _pieces(array: Array | PackedMatrix) -> Iterator[memoryview]:
-    if isinstance(array, PackedMatrix):
-        for piece in array.pieces():
-            yield from _pieces(piece)
-    elif array.nbytes <= _PIECE_BYTES or array.size == 1:
+def _pieces(array: Array) -> Iterator[memoryview]:
+    if array.nbytes <= _PIECE_BYTES or array.size == 1:
         yield assembly.raw_bytes(array)
         release_mapped_files()
     elif len(array) == 1:
@@ -81,9 +79,14 @@ class Builder:
         file: ModelFile,
         generate: assembly.Generate = assembly.generate,
         watch: Watch = lambda stage, made: None,
+        identity: str = "",
     ) -> None:
+        """With the file's `identity`, later compilers are spared packing the same weights."""
         self._file, self._generate, self._watch = file, generate, watch
-        self._names: dict[object, str] = {}  # Of the views of the file that are in the cache.
+        self._note = identity and cache.digest(repr((identity, compiler_identity())).encode())
+        noted = self._note and cache.load_entry(self._note, cache.cache_folder())
+        # Of the views of the file that are in the cache.
+        self._names: dict[str, str] = json.loads(noted) if noted else {}
         self._frugal = False
 
     @cached_property
@@ -99,7 +102,7 @@ class Builder:
         return adapters.adapted(file, source, digest)
 
     def answer(self, job: Job[Answer], target: Target, budget: Budget | None) -> Answer:
-        self._frugal = budget is not None
+        self._frugal, known = budget is not None, dict(self._names)
         try:
             with _collecting_rarely():
                 return cast("Answer", self._answer(job, target, budget))
@@ -107,6 +110,9 @@ class Builder:
             raise UnsupportedError(f"{self._file.name} is nested too deeply") from None
         except MemoryError as error:
             raise out_of_memory("compiling", error) from None
+        finally:
+            if self._note and self._names != known:
+                cache.save_entry(self._note, json.dumps(self._names).encode())
 
     def _answer(self, job: Job[Any], target: Target, budget: Budget | None) -> object:
         if isinstance(job, Describe):
@@ -131,16 +137,21 @@ class Builder:
         else:
             sources, packing = (array,), None
         # Not by name, which an ONNX file may give to one tensor with two sets of scales.
-        view = packing, *((x.ctypes.data, x.shape, x.strides, x.dtype) for x in sources)
         contents = np.frombuffer(self._file.contents, np.uint8)
+        places = [
+            (x.ctypes.data - contents.ctypes.data, x.shape, x.strides, x.dtype) for x in sources
+        ]
+        view = cache.digest(repr((packing, places)).encode())
         of_file = all(np.may_share_memory(each, contents) for each in sources)
         name = self._names.get(view) if of_file else None
         pages = name and cache.load_weights(name, array.nbytes, cache.cache_folder())
-        if not pages and self._frugal:
+        if not pages and self._frugal and not isinstance(array, PackedMatrix):
             pages = cache.save_weights(lambda: _pieces(array), array.nbytes)
         elif not pages:
             whole = [assembly.raw_bytes(np.asarray(array))]
             pages = cache.save_weights(lambda: whole, array.nbytes)
+            if packing:  # A packed matrix comes in small parts, so the file need never be resident.
+                release_mapped_files()
         if of_file:
             self._names[view] = pages.name
         return pages

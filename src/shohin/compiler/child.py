@@ -68,7 +68,16 @@ def answer_in_children(
     """The answer, and the most memory that this process and a child held together."""
     shelf = cache.cache_folder()
     with tempfile.TemporaryFile(dir=shelf) as spool:
-        question = model.path, at_path, model.loading, shelf, job, target, budget
+        question = (
+            model.path,
+            at_path,
+            model.loading,
+            repr(model.identity[0]),
+            shelf,
+            job,
+            target,
+            budget,
+        )
         entry, peak = _ask(__name__, question, () if at_path else model.pieces(), spool)
         image, starts = b"", []
         if os.fstat(spool.fileno()).st_size:
@@ -94,14 +103,16 @@ def _answer(question: Any, spool: IO[bytes]) -> bytes:
     from shohin.compiler.building import Builder
     from shohin.formats.files import ModelFile, map_file
 
-    path, at_path, loading, shelf, job, target, budget = question
+    path, at_path, loading, identity, shelf, job, target, budget = question
     if not at_path:
         contents = memoryview(sys.stdin.buffer.read())
     else:
         contents = memoryview(b"") if path.is_dir() else map_file(path).contents
     with cache.using_only(shelf):
         builder = Builder(
-            ModelFile(contents, path, loading), Spooler(spool) if budget else generate
+            ModelFile(contents, path, loading),
+            Spooler(spool) if budget else generate,
+            identity=identity,
         )
         return entries.encode(builder.answer(job, target, budget))
 
