@@ -18,6 +18,8 @@ from shohin.errors import (
 if _TYPE_CHECKING:
     from shohin.language.model import LanguageModel
     from shohin.model import Model, load
+    from shohin.quantizing.calibration import quantize
+    from shohin.quantizing.report import QuantizationReport
     from shohin.specs import TensorSpec
     from shohin.training.optimizers import SGD, Adam, AdamW
     from shohin.training.plan import Plan
@@ -39,11 +41,13 @@ __all__ = [
     "Model",
     "ModelError",
     "Plan",
+    "QuantizationReport",
     "ShohinError",
     "TensorSpec",
     "Trainer",
     "UnsupportedError",
     "load",
+    "quantize",
 ]
 
 # Imported on first use, so that a program which only infers never pays for training.
@@ -51,6 +55,8 @@ _HOMES = {
     "LanguageModel": "language.model",
     "Model": "model",
     "load": "model",
+    "quantize": "quantizing.calibration",
+    "QuantizationReport": "quantizing.report",
     "TensorSpec": "specs",
     "SGD": "training.optimizers",
     "Adam": "training.optimizers",

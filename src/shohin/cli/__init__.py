@@ -18,6 +18,7 @@ from shohin.cli.generate import generate
 from shohin.cli.inspect import inspect
 from shohin.cli.plan import plan
 from shohin.cli.progress import ERASE_LINE, on_terminal
+from shohin.cli.quantize import quantize
 from shohin.cli.run import run
 from shohin.cli.terminal import one_line
 from shohin.errors import ShohinError
@@ -59,7 +60,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, run, generate, fit, plan, inspect, bench, compile_model, collect],
+    commands=[demo, run, generate, fit, plan, quantize, inspect, bench, compile_model, collect],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="shohin", prog_name="shohin")
