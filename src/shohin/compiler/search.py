@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from shohin.compiler.bundles import Choices, Footprint, Paging
 from shohin.compiler.jobs import Budget
@@ -12,6 +13,7 @@ from shohin.errors import MemoryBudgetError
 from shohin.sizes import MEBIBYTE, format_size
 
 _SEGMENTS = (2, 4, 8, 16, 32)
+_WORTH_TRYING = 1.15  # Planning another way takes seconds, so it must be able to gain this much.
 _CACHE_FRIENDLY = 96 * MEBIBYTE  # An arena up to this gains nothing from being smaller.
 
 # From what costs least to what costs most, in time and in wear on the disk.
@@ -67,14 +69,20 @@ class Search:
         candidates = (self.candidate(choices, paging) for paging in lesser)
         return next((each for each in candidates if each.footprint.total <= budget.room), leanest)
 
-    def _leaner(self, choices: Choices) -> Iterator[Choices]:
-        """Ever smaller and slower ways with one size of micro-batch."""
-        yield choices
-        if choices.micro_batch:
-            yield (choices := replace(choices, hoist=False))
-        yield (choices := replace(choices, winograd=False))
-        if choices.micro_batch == self.micro_batches()[-1]:
-            yield from (replace(choices, segments=count) for count in _SEGMENTS)
+    def _leaner(self, size: int, budget: Budget) -> Iterator[Candidate]:
+        """Ever smaller and slower ways with one size of micro-batch. Each keeps those changes
+        before it that saved something."""
+        last = self.paged_to_fit(Choices(size), budget)
+        yield last
+        changes: list[dict[str, Any]] = [{"hoist": False}] * bool(size) + [{"winograd": False}]
+        for change in changes + [{"segments": count} for count in _SEGMENTS]:
+            found = self.paged_to_fit(replace(last.choices, **change), budget)
+            yield found
+            saves = found.footprint.total < last.footprint.total or found.paging != last.paging
+            if saves:
+                last = found
+            elif "segments" in change and change["segments"] > _SEGMENTS[0]:
+                return
 
     def within(self, budget: Budget, fastest: Candidate) -> Candidate:
         """The quickest way that fits. Planning takes time too, so hopeless ones are skipped."""
@@ -82,18 +90,18 @@ class Search:
             return fastest
         best, smallest, sizes = None, fastest, self.micro_batches()
         for size in sizes[sizes.index(fastest.choices.micro_batch) :]:
-            for choices in self._leaner(Choices(size)):
-                if best and self.candidate(choices, Paging.NOTHING).cycles >= best.cycles:
-                    break
-                found = self.paged_to_fit(choices, budget)
-                needs = found.footprint
+            for found in self._leaner(size, budget):
+                needs, choices = found.footprint, found.choices
                 smallest = min(smallest, found, key=lambda each: each.footprint.total)
                 if needs.total <= budget.room:
                     best = min(best or found, found, key=lambda each: each.cycles)
-                    if not found.paging:
-                        break
-                # Leaner algorithms save at most the packed weights, and a part of the arena.
-                least = needs.total - needs.frozen - needs.arena * 3 // 4
+                # A leaner way is slower, and can be better only by paging less.
+                unpaged = self.candidate(choices, Paging.NOTHING).cycles
+                if best and unpaged * _WORTH_TRYING >= best.cycles:
+                    break
+                # It saves at most the packed weights, and a part of the arena.
+                packs_once = size and choices.hoist
+                least = needs.total - needs.frozen - needs.arena * (0.75 if packs_once else 0.6)
                 if size != sizes[-1] and least > budget.room:
                     break
         if best is None:

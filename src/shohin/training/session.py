@@ -180,7 +180,7 @@ class Session:
         """Plan and compile for full batches of these shapes, leaving `data` bytes to load them."""
         self._follow_classes()
         data += self.spare
-        if self.budget is None or data > self.budget.data:
+        if self.budget is None or data > self.budget.data + _NOISE // 4:
             self._measure(data)
         shapes = tuple(tuple(map(int, each)) for each in shapes)
         self.main = self._for_shapes(shapes)
