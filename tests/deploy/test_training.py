@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from shohin.deploy import read_weights
 from tests.deploy.exports import compiled, shohin
 from tests.support import assert_close, shared_path
 from tests.training.support import blobs, write_model
+from tests.training.test_live import RELEASED, released_data
 
 X, Y = blobs(45)
 ROWS = np.eye(3, dtype="f4")[Y]
@@ -197,3 +199,22 @@ def test_a_state_of_the_first_version_still_reads():
     np.testing.assert_array_equal(
         weights["head.weight"], (random.normal(size=(3, 16)) / 4).astype("f4")
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("all", "--train all --lr 0.02"),
+        ("lora", "--train lora:2 --lr 0.02"),
+        ("momentum", "--train all --optimizer sgd --momentum 0.9 --lr 0.1"),
+    ],
+)
+def test_states_of_the_first_release_resume_in_a_new_object(name, flags, tmp_path):
+    """They had taken two steps. `unbroken.json` has the next four, as that release took them."""
+    x, y = released_data(32, 0)
+    batches = [np.tile(x[16:], (2, 1, 1, 1)), np.tile(np.eye(3, dtype="f4")[y[16:]], (2, 1))]
+    shutil.copy(RELEASED / f"{name}.state", tmp_path / "state")
+    shohin("collect", RELEASED / "net.onnx", tmp_path / "state", "-o", tmp_path / "tuned.onnx")
+    example = compiled(RELEASED / "net.onnx", tmp_path, "x86_64", *flags.split())
+    expected = json.loads((RELEASED / "unbroken.json").read_text())[f"{name}.state"]["losses"]
+    np.testing.assert_allclose(example.train("state", batches), expected, rtol=1e-4)

@@ -15,9 +15,6 @@ from numpy.testing import assert_equal
 
 import shohin
 from shohin import AdamW, CheckpointError, ModelError, Trainer
-from shohin.compiler.identity import ModelHandle
-from shohin.model import open_model
-from shohin.specs import Loading
 from tests.support import assert_close
 from tests.training.support import blobs, write_model
 
@@ -170,7 +167,7 @@ def test_an_adapter_gives_the_export_and_refuses_another_base(model, opened, tmp
     assert safetensors.numpy.load_file(adapter).keys() == trainer.weights().keys()
 
     def load(base):
-        return open_model(ModelHandle(base, Loading(adapter=adapter)), 1)
+        return shohin.load(base, adapter=adapter)
 
     assert_close(load(model).run(X[:1])["output"], output_of(tmp_path / "tuned.onnx"))
     assert load(model).metadata == shohin.load(tmp_path / "tuned.onnx").metadata

@@ -13,10 +13,12 @@ import click
 from shohin.cli.bench import bench
 from shohin.cli.compile import collect, compile_model
 from shohin.cli.demo import demo
+from shohin.cli.dump import dump
 from shohin.cli.fit import fit
 from shohin.cli.generate import generate
 from shohin.cli.inspect import inspect
 from shohin.cli.plan import plan
+from shohin.cli.prepare import prepare
 from shohin.cli.progress import ERASE_LINE, on_terminal
 from shohin.cli.quantize import quantize
 from shohin.cli.run import run
@@ -60,7 +62,20 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, run, generate, fit, plan, quantize, inspect, bench, compile_model, collect],
+    commands=[
+        demo,
+        run,
+        generate,
+        fit,
+        plan,
+        inspect,
+        bench,
+        quantize,
+        prepare,
+        compile_model,
+        collect,
+        dump,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="shohin", prog_name="shohin")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import platform
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,14 @@ if TYPE_CHECKING:
     from shohin.deploy.layout import Layout
 
 # Fit's options that decide what one step computes. Data, epochs and the schedule are the caller's.
-_STEP_OPTIONS = {"batch_size", "classes", "loss", "batch_norm", "seed", "from_scratch"}
-_STEP_OPTIONS |= {"optimizer", "lr", "momentum", "weight_decay", "clip_norm"}
+STEP_OPTIONS = {"batch_size", "classes", "loss", "batch_norm", "seed", "from_scratch"}
+STEP_OPTIONS |= {"optimizer", "lr", "momentum", "weight_decay", "clip_norm"}
+
+
+def check_step_options(settings: Mapping[str, Any], trains: bool) -> None:
+    origin = click.get_current_context().get_parameter_source
+    if not trains and (given := [n for n in settings if origin(n) != ParameterSource.DEFAULT]):
+        raise click.UsageError(f"--{given[0].replace('_', '-')} needs --train")
 
 
 def _constant(text: str) -> tuple[str, Any]:
@@ -110,9 +117,7 @@ def compile_model(
     from shohin.runtime.pool import thread_count
     from shohin.training.trainer import session_of
 
-    origin = click.get_current_context().get_parameter_source
-    if train is None and (given := [n for n in settings if origin(n) != ParameterSource.DEFAULT]):
-        raise click.UsageError(f"--{given[0].replace('_', '-')} needs --train")
+    check_step_options(settings, train is not None)
     if train is not None and constants:
         raise click.UsageError("--constant cannot be used with --train")
     check_name(name)
@@ -142,7 +147,7 @@ def compile_model(
         say("This runs on any x86-64 processor. For most since 2015, --cpu x86-64-v3 is faster.")
 
 
-compile_model.params += [each for each in fit.params if each.name in _STEP_OPTIONS]
+compile_model.params += [each for each in fit.params if each.name in STEP_OPTIONS]
 
 
 def _report(layout: Layout, files: list[Path], as_json: bool) -> None:

@@ -12,7 +12,7 @@ from typing import cast
 from shohin.backend.codegen.processors import has_llvm
 from shohin.backend.codegen.target import Target, host_target
 from shohin.compiler.bundles import Bundle, Description
-from shohin.compiler.entries import Question
+from shohin.compiler.entries import Question, prepared_target
 from shohin.compiler.identity import ModelHandle, ModelLike
 from shohin.compiler.jobs import Answer, Budget, Describe, Export, Job
 from shohin.errors import InputError, UnsupportedError
@@ -49,19 +49,20 @@ def compile(
     Its footprint is within the budget, or MemoryBudgetError is raised. `make_room` is called
     before a compiler starts, so that the caller can give up memory for it.
     """
-    target = target or host_target()
+    target = target or prepared_target() or host_target()
     question = Question(model, job, target, budget)
     found = [] if isinstance(job, Export) else _cached(model, job, budget, question)
     if found:
         return found[0]
-    cache.cache_folder()  # Raises if there is nowhere to write.
     if job.needs_code and not _has_llvm():
+        taken = format_size(budget.total - budget.room) if budget else ""
         raise UnsupportedError(
             f"the cache, {cache.location()}, has nothing for this model with these shapes and "
-            "options on this processor, and llvmlite is not installed to compile it. Fill the "
-            "cache with `shohin prepare`, given the same options and this version of Shohin, or "
-            "install llvmlite"
+            f"options on this processor{f' that fits beside the {taken} in use' * bool(budget)}, "
+            "and llvmlite is not installed to compile it. Fill the cache with `shohin prepare`, "
+            "given the same options and this version of Shohin, or install llvmlite"
         )
+    cache.cache_folder()  # Raises if there is nowhere to write.
     make_room()
     answer = _build(model, job, target, budget)
     kept = isinstance(job, Export) or question.keep(answer)

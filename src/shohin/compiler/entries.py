@@ -9,16 +9,20 @@ import io
 import itertools
 import pickle
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from shohin.backend.codegen.target import Target
 from shohin.compiler.identity import ModelHandle, compiler_identity
 from shohin.compiler.jobs import Budget, Describe, Job
+from shohin.errors import InputError
 from shohin.runtime import cache
 from shohin.runtime.memory import Pages
 
-TARGET = "target"  # The key under which a prepared shelf has its processor.
+_TARGET = "target"  # The key under which a prepared shelf has its processor.
+_prepared_target: ContextVar[Target | None] = ContextVar("prepared_target", default=None)
 
 
 class MissingWeights(Exception):
@@ -48,8 +52,24 @@ def _processor(target: Target) -> tuple[object, ...]:
     return target.architecture, target.cpu, sorted(target.features), target.vector_bytes
 
 
-def prepared_shelf(folder: Path, target: Target) -> Path:
-    return folder / f"{cache.PREPARED}{cache.digest(repr(_processor(target)).encode())[:12]}"
+def prepared_target() -> Target | None:
+    return _prepared_target.get()
+
+
+@contextmanager
+def preparing(folder: Path, target: Target) -> Iterator[Path]:
+    """Meanwhile every job is for this processor, and is answered from and into its shelf there."""
+    name = cache.PREPARED + cache.digest(repr(_processor(target)).encode())[:12]
+    shelf, token = folder.absolute() / name, _prepared_target.set(target)
+    try:
+        for each in (folder, shelf):
+            each.mkdir(mode=0o755, parents=True, exist_ok=True)
+        with cache.using_only(shelf):
+            if not cache.save_entry(_TARGET, pickle.dumps((target.architecture, target.features))):
+                raise InputError(f"cannot write to {shelf}")
+            yield shelf
+    finally:
+        _prepared_target.reset(token)
 
 
 class Question:
@@ -74,7 +94,7 @@ class Question:
     def _suits(self, shelf: Path) -> bool:
         if not shelf.name.startswith(cache.PREPARED) or not self._job.needs_code:
             return True
-        if (entry := cache.load_entry(TARGET, shelf)) is None:
+        if (entry := cache.load_entry(_TARGET, shelf)) is None:
             return False
         architecture, features = pickle.loads(entry)
         here = self._target

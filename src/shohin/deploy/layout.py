@@ -103,10 +103,10 @@ class Layout:
             self._add_tables(name, program)
 
         shape = repr((self.words, self.arena_bytes, [each[1:] for each in self._ports()])).encode()
-        identity = hashlib.sha256(self.code + shape + self._manifest).digest()[:16]
+        identity = hashlib.sha256(self.code + shape + self.manifest).digest()[:16]
         self.weights_header = stored.header(stored.WEIGHTS, identity, self.weights_bytes)
         self.state_header = stored.header(
-            stored.STATE, identity, self.state_bytes, len(self._manifest)
+            stored.STATE, identity, self.state_bytes, len(self.manifest)
         )
 
     @property
@@ -121,19 +121,27 @@ class Layout:
     def _place_variables(self) -> None:
         initial = self.deployment.initial
         given = {name: array.nbytes for name, array in initial.items()}
-        zeroed = {
+        used = {
             region.name: region.bytes
             for program in self.programs.values()
             for region in program.regions
             if region.is_variable and region.name not in initial
         }
+        # This order is part of the stored format, since the manifest does not list these.
+        moments = [
+            prefix + name.removeprefix(abi.WEIGHTS)
+            for name in initial
+            for prefix in (abi.FIRST_MOMENTS, abi.SECOND_MOMENTS)
+        ]
+        last = dict.fromkeys([abi.STEPS, *moments])
+        zeroed = {name: used[name] for name in (*sorted(used.keys() - last), *last) if name in used}
         offsets, size = _place({**given, **zeroed}, 0)
         tensors = {
             name: {"offset": offsets[name], "shape": array.shape, "dtype": array.dtype.name}
             for name, array in initial.items()
         }
-        self._manifest = json.dumps({**self.deployment.manifest, "tensors": tensors}).encode()
-        start = stored.variables_start(len(self._manifest))
+        self.manifest = json.dumps({**self.deployment.manifest, "tensors": tensors}).encode()
+        start = stored.variables_start(len(self.manifest))
         self.variables = {name: start + offset for name, offset in offsets.items()}
         self.stored_state_bytes = _place(given, start)[1]
         self.state_bytes = start + size
@@ -162,7 +170,7 @@ class Layout:
 
     def weights(self) -> Iterator[bytes | memoryview]:
         """The file of weights, in pieces."""
-        pieces: list[bytes | memoryview] = [self.weights_header, self.state_header, self._manifest]
+        pieces: list[bytes | memoryview] = [self.weights_header, self.state_header, self.manifest]
         arrays = (raw_bytes(np.asarray(each)) for each in self.deployment.initial.values())
         for piece in (*pieces, *arrays, *self._constants.values()):
             yield piece

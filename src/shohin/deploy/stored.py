@@ -21,6 +21,7 @@ WEIGHTS, STATE = b"SHOHIN-W", b"SHOHIN-S"
 VERSION = 1
 _HEADER = struct.Struct("<8sQ16sQQ16x")
 HEADER_BYTES = _HEADER.size
+IDENTITY_WORDS = (2, 3)  # Of the header's eight.
 
 
 def header(magic: bytes, identity: bytes, size: int, manifest_size: int = 0) -> bytes:

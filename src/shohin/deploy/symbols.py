@@ -60,6 +60,25 @@ class _Symbol(Function):
         for number, (word,) in enumerate(struct.iter_unpack("<q", expected)):
             self.finish_if((place + number).load().differs(word), status)
 
+    def require_state(self, layout: Layout) -> None:
+        """A trained state is also taken from another object with the same size and manifest."""
+        state, header = self.at(layout.state), layout.state_header
+        words = [word for (word,) in struct.iter_unpack("<q", header)]
+        foreign = self.literal(False, np.bool_)
+        for number, word in enumerate(words):
+            if layout.deployment.step and number in stored.IDENTITY_WORDS:
+                foreign |= (state + number).load().differs(word)
+            else:
+                self.finish_if((state + number).load().differs(word), BAD_STATE)
+        if layout.deployment.step:
+            with self.when(foreign):
+                given = self.at(layout.state + stored.HEADER_BYTES).retyped(_BYTE)
+                for number in self.loop(0, len(layout.manifest)):
+                    own = (Pointer(self, "@.manifest", _BYTE) + number).load()
+                    self.finish_if((given + number).load().differs(own), BAD_STATE)
+                for number in stored.IDENTITY_WORDS:
+                    (state + number).store(words[number])
+
     def fill(self, target: Pointer, size: int, source: Pointer | None = None) -> None:
         """Copy or clear whole lines."""
         for word in self.loop(0, size // 8, 8):
@@ -97,7 +116,7 @@ def _drive(code: _Symbol, layout: Layout, name: str) -> None:
 
 def _run(layout: Layout, prefix: str) -> _Symbol:
     code = _Symbol(layout, f"{prefix}_run")
-    code.require_header(code.at(layout.state), layout.state_header, BAD_STATE)
+    code.require_state(layout)
     if abi.CALL_COUNTER in layout.variables:  # So that each call draws new random numbers.
         calls = code.at(layout.state + layout.variables[abi.CALL_COUNTER]).retyped(np.uint32)
         calls.store(calls.load() + 1)
@@ -107,7 +126,7 @@ def _run(layout: Layout, prefix: str) -> _Symbol:
 
 def _step(layout: Layout, prefix: str) -> _Symbol:
     code = _Symbol(layout, f"{prefix}_step", "i64 %samples", "float %rate", "ptr %loss")
-    code.require_header(code.at(layout.state), layout.state_header, BAD_STATE)
+    code.require_state(layout)
     step, samples = layout.deployment.step, Vector(code, "%samples", INDEX, 1)
     assert step is not None
     code.finish_if((samples < step.fewest_samples) | (samples > step.batch_size), BAD_SAMPLES)
@@ -202,6 +221,7 @@ def object_file(layout: Layout, prefix: str) -> bytes:
         f"define internal void @.code() nounwind align {PAGE} prologue {_bytes(layout.code)}",
         "{ unreachable }",
         f"@.tables = internal constant {_bytes(tables)}, align 8",
+        f"@.manifest = internal constant {_bytes(layout.manifest)}",
         *(function.text() for function in functions),
     ]
     return compile_object("\n".join(parts), layout.deployment.target)

@@ -28,7 +28,7 @@ def _batch_shape(spec: TensorSpec, options: Options) -> Shape:
     return (options.batch_size, *(options.shapes.get(spec.name) or fixed_shape(spec, None))[1:])
 
 
-def _run_shape(spec: TensorSpec, options: Options, batch: Shape) -> Shape:
+def run_shape(spec: TensorSpec, options: Options, batch: Shape) -> Shape:
     """The file's own, with the user's free extents, or else those of one sample."""
     wanted = options.shapes.get(spec.name) or (batch and (1, *batch[1:]))
     stated = spec.shape or wanted
@@ -39,7 +39,7 @@ def _layout(session: Session, target: Target, job: Training, bundle: TrainingBun
     description, options = session.description, session.options
     assert job.shapes is not None and bundle.behaviour is not None
     pairs = list(zip(description.inputs, job.shapes, strict=True))
-    shapes = tuple(_run_shape(spec, options, shape) for spec, shape in pairs)
+    shapes = tuple(run_shape(spec, options, shape) for spec, shape in pairs)
     forward = compile(session.model, job.like(bundle, "run", shapes=shapes), target)
     run = Entry(forward.programs["run"], description.inputs, description.outputs)
     program, inputs = bundle.programs["step"], [replace(spec, shape=n) for spec, n in pairs]
@@ -75,11 +75,14 @@ def _layout(session: Session, target: Target, job: Training, bundle: TrainingBun
     return Layout(Deployment(target, run, step, initial | initial_state(description), manifest))
 
 
+def step_job(session: Session, threads: int) -> Training:
+    shapes = tuple(_batch_shape(spec, session.options) for spec in session.description.inputs)
+    return Training(session.task, shapes, ("step",), threads=threads)
+
+
 def deploy_training(session: Session, target: Target, threads: int) -> Layout:
     """The fastest export of the session's step whose `total_bytes` is within its budget."""
-    options = session.options
-    shapes = tuple(_batch_shape(spec, options) for spec in session.description.inputs)
-    job = Training(session.task, shapes, ("step",), threads=threads)
+    options, job = session.options, step_job(session, threads)
     budget = Budget(options.memory) if options.memory else None
     session.model.isolated = False  # The budget is the device's, and not this process's.
     while True:

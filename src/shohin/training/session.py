@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from shohin import checking
+from shohin.compiler import entries
 from shohin.compiler.bundles import Behaviour, Choices, Description, Paging, TrainingBundle
 from shohin.compiler.client import compile
 from shohin.compiler.identity import ModelHandle
@@ -118,7 +119,7 @@ class Session:
         count = len(arrays[0]) if arrays and arrays[0].ndim else 1
         if count == 0:
             raise InputError("the batch is empty")
-        shaped = self._for_batch(tuple(array.shape for array in arrays), count)
+        shaped = self.for_batch(tuple(array.shape for array in arrays), count)
         executable = None
         if self.features and shaped is self.features.shaped:
             executable = self.features.filled(program, arrays)
@@ -139,9 +140,7 @@ class Session:
                 "trainer's are lost; start again from the last checkpoint"
             )
 
-    def infer(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        """The model's outputs, with the weights as they are now."""
-        shapes = tuple(array.shape for array in inputs)
+    def run_bundle(self, shapes: tuple[Shape, ...]) -> TrainingBundle:
         if shapes not in self._runs:
             for spec, shape in zip(self.description.inputs, shapes, strict=True):
                 checking.check_shape(spec, shape)
@@ -154,11 +153,16 @@ class Session:
                 self.unload()
             self._adopt(bundle := self.compile(job))
             self._runs[shapes] = bundle
+        return self._runs[shapes]
+
+    def infer(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """The model's outputs, with the weights as they are now."""
+        bundle = self.run_bundle(tuple(array.shape for array in inputs))
         first = self.description.state.items()
         self._workspace.start_variables(
             {n: f for n, f in first if n not in self._workspace.variables}
         )
-        executable = self.executable(self._runs[shapes], "run")
+        executable = self.executable(bundle, "run")
         for port, array in zip(executable.inputs, inputs, strict=True):
             port[...] = array
         self.run(executable)
@@ -189,7 +193,7 @@ class Session:
             self._warn(self.main)
         return self.main
 
-    def _for_batch(self, shapes: tuple[Shape, ...], count: int) -> Shaped:
+    def for_batch(self, shapes: tuple[Shape, ...], count: int) -> Shaped:
         """A short batch is padded, where the model keeps its samples apart."""
         main = self.main or self.ready(shapes, 0)
         padded = main.behaviour.separable and count <= main.shapes[0][0]
@@ -272,16 +276,20 @@ class Session:
         if self.options.memory or self.budget is None:
             self.unload()
             interpreter = memory.resident() - (self._state.resident_bytes if self._state else 0)
-            pageable = Paging.NOTHING
+            pageable = self._pageable() if self.options.memory else Paging.NOTHING
             if self.options.memory:
-                pageable = ~Paging.FROZEN if self.disk() else pageable
-                pageable |= Paging.FROZEN if all(map(is_on_disk, cache.shelves())) else pageable
                 self._shaped.clear()
                 self._runs.clear()
             total = self.options.memory or 0
             self.budget = Budget(total, interpreter + _HEADROOM, data, pageable, _NOISE)
         self.budget = replace(self.budget, data=data)
         return self.budget
+
+    def _pageable(self) -> Paging:
+        if entries.prepared_target():  # The disks that matter are the device's.
+            return ~Paging.NOTHING
+        written = ~Paging.FROZEN if self.disk() else Paging.NOTHING
+        return written | Paging.FROZEN if all(map(is_on_disk, cache.shelves())) else written
 
     def disk(self) -> Path | None:
         """A folder on a disk, for what waits outside memory."""
