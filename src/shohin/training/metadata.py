@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from shohin.errors import InputError, ModelError, UnsupportedError
 
 KEY = "shohin"
 TOKENIZER_KEY = "shohin.tokenizer"  # A whole tokenizer.json, which other programs can use too.
+_TFLITE_KEY = "TFLITE_METADATA"
 _VERSION = 2
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -81,8 +83,9 @@ class Usage:
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Usage:
         """Version 1 has only the keys classes, loss, probabilities, images and columns."""
+        stated_images, stated_names = _stated_by_tflite(metadata)
         if KEY not in metadata:
-            return cls()
+            return cls(Preparation(stated_images), (Answer(stated_names),))
         try:
             entry = json.loads(metadata[KEY])
             if entry["version"] > _VERSION:
@@ -90,7 +93,9 @@ class Usage:
                     "the model was exported by a newer Shohin; upgrade to use it"
                 )
             preparation = Preparation(
-                images=None if entry["images"] is None else _preprocessing(entry["images"]),
+                images=stated_images
+                if entry["images"] is None
+                else _preprocessing(entry["images"]),
                 sound=parse_features(entry["sound"]) if "sound" in entry else None,
                 tokenizer=metadata.get(TOKENIZER_KEY),
                 tokens=max(1, int(entry["tokens"])) if "tokens" in entry else None,
@@ -100,6 +105,28 @@ class Usage:
             return cls(preparation, tuple(answers))
         except (*_DAMAGE, InputError) as error:
             raise ModelError(f"the model's metadata entry {KEY!r} is damaged: {error}") from None
+
+
+def _stated_by_tflite(
+    metadata: Mapping[str, str],
+) -> tuple[Preprocessing | None, tuple[str, ...] | None]:
+    """The normalisation and the labels in TFLite's own metadata, as its reader sums them up."""
+    try:
+        entry = json.loads(metadata.get(_TFLITE_KEY, "{}"))
+        names = tuple(map(str, entry.get("labels", ()))) or None
+        if "error" in entry:
+            raise ValueError(entry["error"])
+        if "mean" not in entry:
+            return None, names
+        mean, deviation = ([each / 255 for each in entry[key]] for key in ("mean", "std"))
+        return parse_normalize((mean, deviation)), names
+    except (*_DAMAGE, InputError) as error:
+        logging.getLogger("shohin").warning(
+            "the labels and the normalisation in the model's %s are not used: %s",
+            _TFLITE_KEY,
+            error,
+        )
+        return None, None
 
 
 def _preprocessing(images: Mapping[str, Any]) -> Preprocessing:
