@@ -56,7 +56,7 @@ class Lowering:
     constant: Callable[[Layer], Value]
     tensors: Mapping[str, Value]
     updates: dict[str, Value] = field(default_factory=dict)
-    key: Value = field(default_factory=random.call_key)
+    keys: tuple[Value, Value] = field(default_factory=lambda: (random.call_key(), random.entropy()))
     _count: int = 0
 
     def run(self, network: Network, arguments: Mapping[Layer, Value]) -> dict[Layer, Value]:
@@ -80,7 +80,7 @@ class Lowering:
     def _apply(self, layer: Layer, operands: Sequence[Value]) -> Sequence[Value]:
         operator, attributes = self.bound[layer]
         if "scope" in operator.keywords:
-            scope = registry.Scope(layer, self.run, self.tensors, self.updates, self.key)
+            scope = registry.Scope(layer, self.run, self.tensors, self.updates, *self.keys)
             attributes = {**attributes, "scope": scope}
         made = operator.function(*operands, **attributes)
         made = [made] if isinstance(made, Value) else made
