@@ -11,6 +11,7 @@ from shohin.formats.source import Lowered, Opener, Source, lowering
 from shohin.formats.tflite import FORMAT_NAMES, calibration, editing
 from shohin.formats.tflite.checking import check
 from shohin.formats.tflite.lowering import Frame, Lowering
+from shohin.formats.tflite.metadata import summary
 from shohin.formats.tflite.model import Model, Tensor
 from shohin.formats.tflite.parameters import parameter_arrays
 from shohin.formats.tflite.parsing import parse
@@ -110,7 +111,7 @@ class FlatBufferSource(Source):
         )
         self.parameters = parameter_arrays(model)
         self.state = _initial_state(model)
-        self.metadata = _text_entries(model)
+        self.metadata = _text_entries(model) | summary(model)
         self.training = training_settings(model)
 
     def _frame(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Frame:
@@ -130,8 +131,7 @@ class FlatBufferSource(Source):
         """The shape of each tensor that is computed, by its number, for inputs of these shapes."""
         pairs = zip(shapes, self.inputs, strict=True)
         inputs = [ops.argument(shape, spec.dtype) for shape, spec in pairs]
-        types = {**self.parameter_types, **self.state}
-        tensors = {name: ops.argument(each.shape, each.dtype) for name, each in types.items()}
+        tensors = {name: ops.argument(a.shape, a.dtype) for name, a in self.state.items()}
         return {index: each.shape for index, each in self._frame(inputs, tensors).values.items()}
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> FlatBufferSource:

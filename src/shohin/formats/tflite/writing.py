@@ -15,6 +15,7 @@ import numpy as np
 from shohin.errors import UnsupportedError
 from shohin.formats.tflite.archive import member_bytes, open_archive, unzipping
 from shohin.formats.tflite.blockwise import BlockingTable
+from shohin.formats.tflite.metadata import updated
 from shohin.formats.tflite.model import Model, Operator, Sparsity, Subgraph, Tensor
 from shohin.formats.tflite.parsing import buffer_bytes
 from shohin.formats.tflite.schema import (
@@ -143,6 +144,9 @@ def _operator_table(originals: list[Any], operator: Operator, codes: list[Any]) 
         table = copy.copy(originals[operator.number])
         if operator.version > codes[table.opcodeIndex].version:
             table.opcodeIndex = _code_number(codes, operator.kind, operator.version)
+        if operator.options.get("activation") and table.builtinOptions is not None:
+            table.builtinOptions = copy.copy(table.builtinOptions)
+            table.builtinOptions.fusedActivationFunction = operator.options["activation"]
     table.inputs = [*operator.inputs, *_listed(table.inputs)[len(operator.inputs) :]]
     table.outputs = list(operator.outputs)
     if operator.options.get("new_shape"):
@@ -190,7 +194,7 @@ def _used_buffers(root: Any, buffers: list[Array]) -> list[Array]:
     return kept
 
 
-def _edited_tables(model: Model, metadata: Mapping[str, str]) -> tuple[Any, list[Array]]:
+def _edited_tables(model: Model, metadata: Mapping[str, bytes]) -> tuple[Any, list[Array]]:
     file = schema.Model.Model.GetRootAs(model.contents)
     root = schema.Model.ModelT.InitFromObj(file)
     buffers = [buffer_bytes(model.contents, file.Buffers(n)) for n in range(file.BuffersLength())]
@@ -200,9 +204,9 @@ def _edited_tables(model: Model, metadata: Mapping[str, str]) -> tuple[Any, list
         _apply_edits(table, subgraph, buffers, root.operatorCodes)
     names = {name.encode() for name in metadata}
     root.metadata = [entry for entry in _listed(root.metadata) if entry.name not in names]
-    for name, text in metadata.items():
+    for name, entry in metadata.items():
         root.metadata.append(_new("Metadata", name=name, buffer=len(buffers)))
-        buffers.append(np.frombuffer(text.encode(), np.uint8))
+        buffers.append(np.frombuffer(entry, np.uint8))
     buffers = _used_buffers(root, buffers)
     if model.identifier != CIRCLE:
         root.subgraphs = [
@@ -239,7 +243,9 @@ def _require_known(model: Model) -> None:
             raise UnsupportedError(f"cannot write the model back without losing its {unknown[0]}")
 
 
-def _append_associated_files(contents: memoryview, file: IO[bytes]) -> None:
+def _append_associated_files(
+    contents: memoryview, file: IO[bytes], new: Mapping[str, bytes]
+) -> None:
     """TFLite's metadata tools append label files and the like to the model, as a zip."""
     try:
         original = open_archive(contents)
@@ -247,7 +253,8 @@ def _append_associated_files(contents: memoryview, file: IO[bytes]) -> None:
         return
     with unzipping("the end of the file"), zipfile.ZipFile(file, "w") as archive:
         for member in original.infolist():
-            archive.writestr(copy.copy(member), member_bytes(original, member, contents))
+            kept = member_bytes(original, member, contents)
+            archive.writestr(copy.copy(member), new.get(member.filename, kept))
 
 
 def write_model(model: Model, file: IO[bytes], metadata: Mapping[str, str]) -> None:
@@ -257,8 +264,10 @@ def write_model(model: Model, file: IO[bytes], metadata: Mapping[str, str]) -> N
             "only one signature is changed, so the export keeps the old weights in %s",
             ", ".join(map(repr, model.other_signatures)),
         )
+    entries, files = updated(model, metadata)
+    entries |= {name: text.encode() for name, text in metadata.items()}
     with decoding("the original file"):
-        root, buffers = _edited_tables(model, metadata)
+        root, buffers = _edited_tables(model, entries)
         tables = _pack(root, buffers, model.identifier)
     file.write(tables)
     position = 0
@@ -268,4 +277,4 @@ def write_model(model: Model, file: IO[bytes], metadata: Mapping[str, str]) -> N
             file.write(header)
             file.write(contents.data)
             position += len(header) + contents.size
-    _append_associated_files(model.contents, file)
+    _append_associated_files(model.contents, file, files)
