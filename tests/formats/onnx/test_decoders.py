@@ -163,13 +163,15 @@ def test_a_length_outside_the_cache_is_an_error(last):
         run(*grouped(1, 3, [last], 4))
 
 
-def test_a_whole_decoder_reads_and_then_writes():
-    model = decoder().SerializeToString()
+def test_a_whole_decoder_reads_and_then_writes_without_compiling_again(monkeypatch):
+    model = decoder(layers=1).SerializeToString()
     loaded = shohin.load(model, threads=2)
-    ours = theirs = [np.zeros((2, 2, 0, 16), np.float32)] * 4
-    for length in (19, 1, 1):
-        ids = integers(0, 50, 2, length)
+    ours = theirs = [floats(2, 2, 3, 16)] * 2
+    for batch, length in ((2, 1), (1, 70), (1, 2), (1, 1)):
+        ids = integers(0, 50, batch, length)
+        ours, theirs = ([each[:batch] for each in caches] for caches in (ours, theirs))
         found, ours = continued(lambda inputs: list(loaded.run(inputs).values()), ids, ours)
         expected, theirs = continued(partial(reference, model), ids, theirs)
         for a, b in zip([found, *ours], [expected, *theirs], strict=True):
             assert_close(a, b, 1e-4)
+        monkeypatch.setattr("shohin.compiler.client._build", None)
