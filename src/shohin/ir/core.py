@@ -149,10 +149,17 @@ class Constant(Leaf):
 
 
 @dataclass(frozen=True, eq=False)
-class Measured(Leaf):
-    """A small tensor of extents, such as a shape, of which some are free."""
+class Measured(Primitive):
+    """A small tensor of extents, such as a shape, of which some are free.
 
+    It is no Leaf, since it must keep its place after the nodes that settle its symbols.
+    """
+
+    type: TensorType
     numbers: tuple[int, ...]
+
+    def infer(self) -> TensorType:
+        return self.type
 
 
 @dataclass(frozen=True, eq=False)

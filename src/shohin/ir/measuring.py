@@ -90,7 +90,7 @@ def _meaning(node: Node, arrays: Sequence[Array]) -> Any:
 
 
 def folded(node: Node) -> Value | None:
-    """The node's result as a leaf, if its inputs are constants and extents."""
+    """The node's result as constants and extents, if its inputs are such."""
     result = node.outputs[0]
     if len(node.outputs) > 1 or extents.is_free(*result.shape) or result.size > _MOST_ELEMENTS:
         return None

@@ -100,7 +100,9 @@ class Function:
         factors = (index << 1).text, (self.index((2**63 - 1) // extent) + 1).text
         left, right = (self.name(f"zext i64 {each} to i128") for each in factors)
         high = self.name(f"lshr i128 {self.name(f'mul i128 {left}, {right}')}, 64")
-        return self.value(f"trunc i128 {high} to i64", INDEX)
+        quotient = self.value(f"trunc i128 {high} to i64", INDEX)
+        # Hidden from LLVM, which would merge a later division into one of 128 bits: a library call.
+        return self.value(f'call i64 asm "", "=r,0"({quotient})', INDEX)
 
     @contextmanager
     def masked(self, count: Index) -> Iterator[None]:

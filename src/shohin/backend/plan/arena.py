@@ -24,6 +24,7 @@ from shohin.runtime.abi import ALIGNMENT
 from shohin.specs import Array
 
 KINDS = ("activations", "gradients", "scratch")
+_LARGEST_TYPICAL = 1 << 48  # Bytes. A lot of such buffers still adds up within int64.
 _LOT = 4096  # Buffers that are fitted together, in quadratic time. Few models have more.
 
 
@@ -33,7 +34,9 @@ def _size(home: Home) -> int:
 
 def _typical_bytes(home: Home) -> int:
     """What grows faster counts for more, so that it never comes to rest on its like in a pile."""
-    return extents.nominal(home.bytes) << 2 * extents.degree(home.bytes)
+    if not extents.is_free(home.bytes):
+        return home.bytes
+    return min(extents.nominal(home.bytes) << 2 * extents.degree(home.bytes), _LARGEST_TYPICAL)
 
 
 def _first_fit(homes: Sequence[Home]) -> tuple[int, dict[Home, int]]:
