@@ -20,7 +20,7 @@ def graph_of(function, *arrays):
     return Graph(inputs, tuple(function(*inputs)))
 
 
-def _spread_out(arena, flush_end):
+def spread_out(arena, flush_end):
     """Each buffer on pages of its own, touching an unused page at its start or at its end."""
     offsets, gaps, size = {}, [0], memory.PAGE
     for home in arena.offsets:
@@ -43,7 +43,7 @@ def build(graph, threads=1, target=None, guard=None, **options):
     With `guard` as "before" or "after", a stray byte on that side of any buffer ends the process.
     """
     planned = plan_graph(graph, Machine(target or host_target(), threads), **options)
-    arena, gaps = _spread_out(planned.arena, guard == "after") if guard else (planned.arena, [])
+    arena, gaps = spread_out(planned.arena, guard == "after") if guard else (planned.arena, [])
     workspace = Workspace(threads)
     executable = Executable(assemble(replace(planned, arena=arena), in_memory), workspace)
     np.asarray(workspace.arena)[:] = 0xFF

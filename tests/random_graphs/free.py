@@ -133,18 +133,23 @@ class Steps:
         return ops.move_axis(ops.reshape(y, (x.shape[2], *x.shape[:2], channels)), 0, 2)
 
 
+STEPS = [name for name in dir(Steps) if name.startswith("step_")]
+
+
 def channels_of(seed):
     return CHANNELS[seed % len(CHANNELS)]
 
 
-def random_function(seed, x, with_gradient=False):
-    """Its results, for an input of `channels_of(seed)` channels."""
+def random_function(seed, x):
+    """Its result and, for an odd seed, a gradient. `x` has `channels_of(seed)` channels."""
     steps, y = Steps(seed), x
-    names = [name for name in dir(steps) if name.startswith("step_")]
     # Every step leads at some seed, where nothing before it has made the tensor empty.
-    for name in [names[seed % len(names)], *(steps.choose(*names) for _ in range(seed % 3))]:
+    for name in [
+        STEPS[seed % len(STEPS)],
+        *(steps.choose(*STEPS) for _ in range(seed // len(STEPS) % 3)),
+    ]:
         if y.size:
             y = getattr(steps, name)(y)
-    if with_gradient and y.size:
+    if seed % 2 and y.size:
         return [y, *pull_back([y], [ops.cos(y)], [x])]
     return [y]

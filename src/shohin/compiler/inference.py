@@ -162,14 +162,14 @@ def obstacle(source: Source, tools: Toolchain) -> str:
         tuple(each if isinstance(each, int) else None for each in spec.shape or ())
         for spec in source.inputs
     )
-    for batch, side in _TRIED_SIZES:
+    for batch, side in _TRIED_SIZES if any(None in each for each in outlines) else ():
         sizes = [
             side if axis else batch for each in outlines for axis, n in enumerate(each) if n is None
         ]
         job = Inference(outlines, exact=False, symbols=(*sizes, *[side] * _MOST_COMPUTED))
         found = _free_plan(source, job, tools, Assumptions(job.symbols))
         if not isinstance(found, Fixing):
-            return found[0].asks
+            return ""
         if found.reason:
             shapes = [
                 tuple(n or side if axis or n else batch for axis, n in enumerate(each))

@@ -8,6 +8,7 @@ import pytest
 import shohin
 from tests.formats.openvino.mutation import is_refused_once_mutated
 from tests.formats.openvino.support import (
+    SETTINGS,
     assert_all_close,
     core,
     export,
@@ -151,6 +152,25 @@ def loop(folder, limit, stops_itself):
 @pytest.mark.parametrize(("limit", "stops_itself"), [(4, False), (-1, True), (2, True)])
 def test_loop(tmp_path, limit, stops_itself):
     check(loop(tmp_path, limit, stops_itself), START)
+
+
+def test_a_variable_with_a_free_dimension_grows(tmp_path):
+    make, free = oracle().opset15, oracle().PartialShape([1, -1, 4])
+    x = make.parameter(free, np.float32)
+    past = make.read_value(make.constant(np.zeros((1, 0, 4), np.float32)), "past", np.float32, free)
+    keys = make.concat([past, x], 1)
+    scores = make.matmul(x, keys, False, True)
+    path = saved(tmp_path / "net.xml", [scores], [x], [make.assign(keys, "past")])
+    model, request = (
+        shohin.load(path),
+        core().compile_model(path, "CPU", SETTINGS).create_infer_request(),
+    )
+    for lengths in ([3, 1, 1, 20], [2, 1]):
+        for length in lengths:
+            given = np.random.default_rng(length).normal(size=(1, length, 4)).astype(np.float32)
+            assert_all_close(model.run(given).values(), request.infer([given]).values())
+        model.reset_state()
+        request.reset_state()
 
 
 def test_a_variable_persists_between_calls(tmp_path):
