@@ -73,7 +73,7 @@ def answering(answers: Sequence[Array], settling: Settling | None = None) -> Ite
 
 
 def _derived(value: Value, answers: _Answers) -> Value:
-    """The value as a constant or as extents, if it follows from constants, shapes and earlier answers."""
+    """The value as constants and extents, if it follows from such and from earlier answers."""
     if value.array is not None or isinstance(value.operation, Measured):
         return value
     nodes = ancestors([value], stop=answers.given.__contains__)
