@@ -24,6 +24,8 @@ from shohin.ir.dtypes import FLOAT32
 HEIGHT = 4  # Of a register tile. Run-time counts of keys are padded to it.
 Tile: TypeAlias = list[list[Mutable]]
 
+# A score this far below the top has no share, and so makes none of the slow subnormal numbers.
+_NEGLIGIBLE = -60
 # 2 ** x within +-0.5, to a relative error of 1.1e-7.
 _POWER = (1.0, 0.69314700, 0.24022242, 0.05550734, 0.009671513, 0.0013264727)
 
@@ -76,11 +78,11 @@ class Words:
 
 
 def power(x: Vector) -> Vector:
-    """exp(x) for x up to 0, in half the instructions. Below the normal numbers it gives zero."""
-    x = x.at_least(-127 * math.log(2))
+    """exp(x) for x up to 0, in half the instructions."""
     count, biased = nearest_multiple(x, math.log2(math.e), 127)
     rest = x.multiply_add(math.log2(math.e), -count)
-    return polynomial(rest, _POWER) * (biased << 23).bitcast(FLOAT32)
+    result = polynomial(rest, _POWER) * (biased << 23).bitcast(FLOAT32)
+    return (x < _NEGLIGIBLE).select(0.0, result)
 
 
 def zero_tile(code: Function, rows: int, vectors: int) -> Tile:
