@@ -64,7 +64,7 @@ def test_only_private_files_are_trusted(path):
 
 
 def test_small_weights_that_a_power_cut_left_as_zeros_are_noticed(path):
-    name = cache.save_weights(lambda: [memoryview(b"weights")], 7).name
+    name = cache.save_weights(memoryview(b"weights")).name
     file = cache.cache_folder() / f"{name}.weights"
     times = file.stat().st_atime_ns, file.stat().st_mtime_ns
     assert cache.load_weights(name, 7, file.parent) is not None

@@ -18,13 +18,14 @@ from shohin.backend.kernels.kernel import Machine
 from shohin.compiler import adapters, assembly, exporting
 from shohin.compiler.bundles import Description
 from shohin.compiler.identity import compiler_identity, file_digest, stored_digest
-from shohin.compiler.inference import inference_bundle
+from shohin.compiler.inference import inference_bundle, obstacle
 from shohin.compiler.jobs import (
     Answer,
     Budget,
     Describe,
     Export,
     FindPattern,
+    Freedom,
     Inference,
     Job,
     Training,
@@ -62,8 +63,11 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _pieces(array: Array) -> Iterator[memoryview]:
-    if array.nbytes <= _PIECE_BYTES or array.size == 1:
+def _pieces(array: Array | PackedMatrix) -> Iterator[memoryview]:
+    if isinstance(array, PackedMatrix):
+        for piece in array.pieces():
+            yield from _pieces(piece)
+    elif array.nbytes <= _PIECE_BYTES or array.size == 1:
         yield assembly.raw_bytes(array)
         release_mapped_files()
     elif len(array) == 1:
@@ -121,6 +125,8 @@ class Builder:
         tools = Toolchain(machine, precision, self._save, self._generate, self._watch)
         if isinstance(job, Inference):
             return inference_bundle(self.source, job, tools, budget)
+        if isinstance(job, Freedom):
+            return obstacle(self.source, tools)
         assert isinstance(job, Training | FindPattern | Export)
         model = Trainable(self.source, job.task, job.shapes, job.layouts)
         if isinstance(job, Training):
@@ -145,12 +151,11 @@ class Builder:
         of_file = all(np.may_share_memory(each, contents) for each in sources)
         name = self._names.get(view) if of_file else None
         pages = name and cache.load_weights(name, array.nbytes, cache.cache_folder())
-        if not pages and self._frugal and not isinstance(array, PackedMatrix):
-            pages = cache.save_weights(lambda: _pieces(array), array.nbytes)
+        if not pages and (packing or (self._frugal and array.nbytes > _PIECE_BYTES)):
+            pages = cache.save_pieces(_pieces(array), array.nbytes)
         elif not pages:
-            whole = [assembly.raw_bytes(np.asarray(array))]
-            pages = cache.save_weights(lambda: whole, array.nbytes)
-            if packing:  # A packed matrix comes in small parts, so the file need never be resident.
+            pages = cache.save_weights(assembly.raw_bytes(np.asarray(array)))
+            if self._frugal:
                 release_mapped_files()
         if of_file:
             self._names[view] = pages.name

@@ -61,6 +61,10 @@ def compile(
             f"options on this processor{f' that fits beside the {taken} in use' * bool(budget)}, "
             "and llvmlite is not installed to compile it. Fill the cache with `shohin prepare`, "
             "given the same options and this version of Shohin, or install llvmlite"
+            + "".join(
+                f". {shelf} is not used, since it is another user's or others may write to it"
+                for shelf in cache.distrusted()
+            )
         )
     cache.cache_folder()  # Raises if there is nowhere to write.
     make_room()

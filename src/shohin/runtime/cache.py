@@ -29,7 +29,7 @@ from shohin.runtime.memory import Pages
 MOST_BYTES = 4 << 30
 MOST_FILES = 8192
 PREPARED = "prepared-"  # Starts the name of a shelf that `shohin prepare` fills.
-_CHECKSUM_BYTES = 32
+_CHECKSUM_BYTES, _NAME_LENGTH = 32, 40
 _CHECKED_BYTES = 1 << 16  # Smaller weights are checksummed, which is quicker than syncing them.
 _RECENT_SECONDS = 600  # What was used this lately may be about to be mapped, so it stays.
 _PRUNING_SECONDS = 20  # Between looks at the folder, which may hold thousands of files.
@@ -74,15 +74,24 @@ def _is_shelf(folder: Path) -> bool:
     return _is_trusted(found) and stat.S_ISDIR(found.st_mode)
 
 
+def _listed() -> list[Path]:
+    folder, names = location(), []
+    with contextlib.suppress(OSError):
+        names = sorted(os.listdir(folder), reverse=True)
+    return [folder / name for name in names if name.startswith(("user-", PREPARED))]
+
+
 def shelves() -> list[Path]:
     """Those that may be read. A copied cache has its maker's, under another user's number."""
     if only := _only_shelf.get():
         return [only]
-    folder, names = location(), []
-    with contextlib.suppress(OSError):
-        names = sorted(os.listdir(folder), reverse=True)
-    found = [folder / name for name in names if name.startswith(("user-", PREPARED))]
-    return [each for each in (*found, _temporary_shelves.get(folder)) if each and _is_shelf(each)]
+    found = (*_listed(), _temporary_shelves.get(location()))
+    return [each for each in found if each and _is_shelf(each)]
+
+
+def distrusted() -> list[Path]:
+    """The shelves that are passed over, because another user may have written to them."""
+    return [each for each in _listed() if not _is_shelf(each)]
 
 
 def cache_folder() -> Path:
@@ -122,29 +131,27 @@ def _temporary_shelf(passed_over: Path) -> Path:
 
 
 def digest(*parts: bytes | memoryview) -> str:
-    return _digest_of(parts)
-
-
-def _digest_of(parts: Iterable[bytes | memoryview]) -> str:
     hasher = hashlib.sha256()
     for part in parts:
         hasher.update(part)
-    return hasher.hexdigest()[:40]
+    return hasher.hexdigest()[:_NAME_LENGTH]
 
 
-def _write(name: str, parts: Iterable[bytes | memoryview], durable: bool = False) -> bool:
-    """A prepared shelf is readable by all, since an image is often built by root for a user."""
-    path = cache_folder() / name
-    aside = path.with_name(f"{name}.{os.urandom(6).hex()}.part")
-    mode = 0o644 if path.parent.name.startswith(PREPARED) else 0o600
+def _write(
+    name: Callable[[], str], parts: Iterable[bytes | memoryview], durable: bool = False
+) -> bool:
+    """The name is asked for last. A prepared shelf is readable by all, since an image is often
+    built by root for another user."""
+    aside = cache_folder() / f"{os.urandom(9).hex()}.part"
+    mode = 0o644 if aside.parent.name.startswith(PREPARED) else 0o600
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        aside.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(aside, "xb", opener=partial(os.open, mode=mode)) as file:
             file.writelines(parts)
             if durable:
                 file.flush()
                 os.fdatasync(file.fileno())
-        aside.replace(path)
+        aside.replace(aside.with_name(name()))
     except OSError:
         with contextlib.suppress(OSError):
             aside.unlink()
@@ -157,7 +164,7 @@ def _checksum(key: str, contents: bytes) -> bytes:
 
 
 def save_entry(key: str, contents: bytes) -> bool:
-    return _write(f"{key}.entry", [_checksum(key, contents), contents])
+    return _write(lambda: f"{key}.entry", [_checksum(key, contents), contents])
 
 
 def load_entry(key: str, shelf: Path) -> bytes | None:
@@ -190,16 +197,38 @@ def _stamp(name: str) -> int:
     return (10**9 + int(name[:6], 16) * 2) * 10**9
 
 
-def save_weights(pieces: Callable[[], Iterable[memoryview]], size: int) -> Pages:
+def _stamped(name: str, size: int) -> Pages | None:
+    with contextlib.suppress(OSError):
+        os.utime(cache_folder() / f"{name}.weights", ns=(time.time_ns(), _stamp(name)))
+    return load_weights(name, size, cache_folder())
+
+
+def save_weights(contents: memoryview) -> Pages:
     """Their pages: of a file if the cache takes one, else of plain memory."""
-    name, shelf = _digest_of(pieces()), cache_folder()
-    pages = load_weights(name, size, shelf)
-    if pages is None and _write(f"{name}.weights", pieces(), durable=size > _CHECKED_BYTES):
-        with contextlib.suppress(OSError):
-            os.utime(shelf / f"{name}.weights", ns=(time.time_ns(), _stamp(name)))
-        pages = load_weights(name, size, shelf)
-    pages = pages or memory.holding(b"".join(pieces()))
+    name, size = digest(contents), len(contents)
+    pages = load_weights(name, size, cache_folder())
+    if pages is None and _write(lambda: f"{name}.weights", [contents], size > _CHECKED_BYTES):
+        pages = _stamped(name, size)
+    pages = pages or memory.holding(contents)
     pages.name = name
+    return pages
+
+
+def save_pieces(pieces: Iterable[memoryview], size: int) -> Pages:
+    """As `save_weights`, for weights that are never whole in memory."""
+    hasher = hashlib.sha256()
+
+    def hashed() -> Iterator[memoryview]:
+        for piece in pieces:
+            hasher.update(piece)
+            yield piece
+
+    def name() -> str:
+        return hasher.hexdigest()[:_NAME_LENGTH]
+
+    written = _write(lambda: f"{name()}.weights", hashed(), size > _CHECKED_BYTES)
+    if not (pages := written and _stamped(name(), size)):
+        raise InputError(f"cannot keep the packed weights in {cache_folder()}: is it full?")
     return pages
 
 
