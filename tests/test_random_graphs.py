@@ -13,7 +13,7 @@ from tests.random_graphs.judge import complaint, expectations
 from tests.random_graphs.running import problem, settings
 
 SEEDS = range(200)
-TESTED_APART = {"shohin.ir.attention", "shohin.ir.blocks", "shohin.ir.quantized"}
+TESTED_APART = {"shohin.ir.attention", "shohin.ir.blocks", "shohin.ir.quantized", "shohin.ir.trees"}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

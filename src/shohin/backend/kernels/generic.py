@@ -16,10 +16,12 @@ from shohin.backend.kernels.indexing import (
 from shohin.backend.kernels.kernel import Kernel, Machine
 from shohin.backend.kernels.ordering import ArgsortKernel, CumulativeKernel, SuppressKernel
 from shohin.backend.kernels.slices import around_axis
+from shohin.backend.kernels.trees import VoteKernel
 from shohin.ir.core import Primitive, TensorType
 from shohin.ir.extents import common_factor
 from shohin.ir.indexing import CheckIndex, Compact, Gather, Scatter, Suppress
 from shohin.ir.reduction import Argsort, Cumulative
+from shohin.ir.trees import Vote
 from shohin.specs import DType
 
 
@@ -55,6 +57,11 @@ def generic_kernel(
             return CompactKernel(machine, x.size)
         case Suppress():
             return SuppressKernel(machine, *x.shape[:2])
+        case Vote():
+            _, _, roots, weights = input_types
+            return VoteKernel(
+                machine, operation, x.dtype, weights.dtype, x.shape[0], x.shape[1], roots.size
+            )
         case Cumulative(function, axis):
             return CumulativeKernel(machine, x.dtype, function, *around_axis(x.shape, axis))
         case Argsort(descending):
