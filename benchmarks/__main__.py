@@ -1,22 +1,27 @@
 """`python -m benchmarks [TABLE [MODEL...]]` prints the tables of the docs; by default, all."""
 
+import importlib
+import subprocess
 import sys
 
-from benchmarks import growth, processes, speed
-
+# Each table's module. They are imported late, since one measures memory.
 TABLES = {
-    "inference": speed.inference,
-    "training": speed.training,
-    "small": speed.small,
-    "scaling": speed.scaling,
-    "startup": processes.startup,
-    "memory": processes.memory,
-    "growth": growth.growth,
+    "inference": "speed",
+    "training": "speed",
+    "small": "speed",
+    "scaling": "speed",
+    "callers": "speed",
+    "shapes": "shapes",
+    "startup": "processes",
+    "memory": "memory",
+    "growth": "growth",
 }
 
 if __name__ == "__main__":
-    chosen, names = sys.argv[1:2] or TABLES, sys.argv[2:]
-    for table in chosen:
+    for table in TABLES if len(sys.argv) < 2 else ():
+        subprocess.run([sys.executable, "-m", "benchmarks", table], check=True)
+    for table in sys.argv[1:2]:
         if table not in TABLES:
             sys.exit(f"no table {table!r}: expected one of {', '.join(TABLES)}")
-        TABLES[table](*([names] if names else []))
+        measure = getattr(importlib.import_module(f"benchmarks.{TABLES[table]}"), table)
+        measure(*([sys.argv[2:]] if sys.argv[2:] else []))

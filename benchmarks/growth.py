@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import processes
-from benchmarks.speed import header, row
+from benchmarks.tables import header, row
 from tests import networks
 
 # The processor time of all threads, with the imports left out.

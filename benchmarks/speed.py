@@ -2,14 +2,17 @@
 
 import os
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import contenders, models
+from benchmarks.tables import header, milliseconds, row
 from benchmarks.turns import race
 
 SHARED = Path(os.environ.get("SHOHIN_TEST_DATA", Path(__file__).parents[2] / "shared"))
+_CALLS = 8
 SMALL_MODELS = [
     *(
         f"mlperf-tiny/{name}"
@@ -25,26 +28,6 @@ SMALL_MODELS = [
     "mediapipe/face_detection_full_range_sparse",
     "mediapipe/selfie_segmentation",
 ]
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*cells):
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
-def milliseconds(seconds):
-    return (
-        "-"
-        if seconds is None
-        else f"{seconds * 1e3:.3g}"
-        if seconds < 1
-        else f"{seconds * 1e3:.0f}"
-    )
 
 
 def images(count):
@@ -100,7 +83,7 @@ def _lora_row():
     arguments = inputs, np.zeros((8, 128, 384), np.float32), 2
     field = {"Shohin": contenders.shohin_lora, "PyTorch": contenders.torch_lora}
     ours, theirs = race({name: (make, arguments) for name, make in field.items()})[0].values()
-    row("minilm", milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}", *"---")
+    row("minilm", milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}")
 
 
 def _share_of_peak(path, inputs, threads, seconds):
@@ -112,8 +95,7 @@ def _share_of_peak(path, inputs, threads, seconds):
 
 
 def training(names=("mobilenetv2", "resnet18", "minilm")):
-    budgets = {"mobilenetv2": "128MiB", "resnet18": "272MiB"}
-    header("Model", "Shohin", "PyTorch", "PyTorch / Shohin", "Budget", "In budget", "Slowdown")
+    header("Model", "Shohin", "PyTorch", "PyTorch / Shohin")
     x, y = images(8), np.arange(8) * 100
     for name in names:
         if name == "minilm":
@@ -123,12 +105,9 @@ def training(names=("mobilenetv2", "resnet18", "minilm")):
             "Shohin": (contenders.shohin_training, (name, x, y, 2)),
             "PyTorch first": (contenders.torch_training, (name, x, y, 2, False)),
             "PyTorch last": (contenders.torch_training, (name, x, y, 2, True)),
-            "budget": (contenders.shohin_training, (name, x, y, 2, budgets[name])),
         }
-        times = _best_layout(race(field)[0])
-        ours, theirs, lean = times["Shohin"], times["PyTorch"], times["budget"]
-        cells = milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}"
-        row(name, *cells, budgets[name], milliseconds(lean), f"{lean / ours:.2f}")
+        ours, theirs = _best_layout(race(field)[0]).values()
+        row(name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}")
 
 
 def small(names=SMALL_MODELS):
@@ -171,3 +150,21 @@ def scaling(names=("mobilenetv2", "resnet18")):
 def _first_sample(path, size, threads):
     call = contenders.shohin_inference(path, {"input": images(size)}, threads)
     return lambda: call()[0]
+
+
+def callers(names=("resnet18",)):
+    """Calls a second that one model of one thread serves, to one caller and to two."""
+    header("Model", "1 caller", "2 callers", "Ratio")
+    for name in names:
+        path = str(models.onnx_path(name))
+        times, _ = race({count: (_side_by_side, (path, count)) for count in (1, 2)})
+        rates = [_CALLS / times[count] for count in (1, 2)]
+        row(name, *(f"{rate:.1f}" for rate in rates), f"{rates[1] / rates[0]:.2f}")
+
+
+def _side_by_side(path, count):
+    call, pool = (
+        contenders.shohin_inference(path, {"input": images(1)}, 1),
+        ThreadPoolExecutor(count),
+    )
+    return lambda: list(pool.map(lambda _: call(), range(_CALLS)))[-1]
