@@ -12,7 +12,7 @@ from shohin.compiler.pipeline import Planned, Watch, plan_graph
 from shohin.ir.graphs import Graph
 from shohin.runtime.program import Program
 
-_KERNEL_BYTES, _STEP_BYTES = 3000, 700  # Code and tables, for a step and for its evaluation.
+_KERNEL_BYTES, _STEP_BYTES = 2000, 500  # Code and tables, for a step and for its evaluation.
 
 
 def code_bytes(cost: Cost) -> int:

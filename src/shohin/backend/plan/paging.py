@@ -19,7 +19,8 @@ from shohin.backend.plan.steps import Access, Run, Schedule, Step
 from shohin.backend.plan.views import Buffer, whole_view
 from shohin.runtime import abi
 
-SMALLEST_PAGED = 16384  # Bytes. A smaller tensor is not worth a system call.
+SMALLEST_PAGED = 2048  # Bytes. A smaller tensor is not worth a system call.
+_SMALLEST_INPUT = 1 << 18
 
 
 def page(
@@ -27,11 +28,13 @@ def page(
     homes: dict[Buffer, Home],
     is_paged: Callable[[str], bool],
     gradients: bool,
+    inputs: bool = False,
 ) -> tuple[Schedule, frozenset[str]]:
     """The new schedule, and the names of its paged variables.
 
     `is_paged` picks among the variables. With `gradients`, whatever waits in the arena for the
-    first update of a weight becomes a paged variable too.
+    first update of a weight becomes a paged variable too. With `inputs`, so do the large inputs,
+    which the caller then fills in place of their ports.
     """
     distinct = list(dict.fromkeys(homes.values()))
     waiting = _first_update(schedule, homes) if gradients else -2
@@ -43,12 +46,17 @@ def page(
         elif holder.in_arena and 0 <= home.first < waiting <= home.last < len(schedule.steps):
             name = f"{abi.GRADIENTS}{len(files)} of {home.bytes} bytes"
             files[home] = Buffer(home.bytes, holder.kind, variable=name)
+    ports = list(schedule.inputs)
+    for number, buffer in enumerate(schedule.inputs if inputs else ()):
+        if buffer.bytes >= _SMALLEST_INPUT and homes[buffer].last < len(schedule.steps):
+            files[homes[buffer]] = Buffer(buffer.bytes, variable=f"{abi.INPUTS}{number}")
+            ports[number] = Buffer(0)
     stored = {buffer: files[home] for buffer, home in homes.items() if home in files}
     pager = Buffer(8 * abi.PAGER_WORDS, variable=abi.PAGER)
     table = Access(whole_view(pager, np.dtype(np.int64)))
     steps = [new for step in schedule.steps for new in _paged_steps(step, stored, table)]
     names = frozenset(each.variable for each in files.values() if each.variable)
-    return Schedule(steps, schedule.inputs, schedule.outputs), names
+    return replace(schedule, steps=steps, inputs=ports), names
 
 
 def _first_update(schedule: Schedule, homes: dict[Buffer, Home]) -> int:
