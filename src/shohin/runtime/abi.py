@@ -13,6 +13,7 @@ ENTROPY = "shohin.entropy"  # Another, drawn as a model loads, for operators tha
 
 # Prefixes of variables. Gradients are variables only while they are paged.
 WEIGHTS, FIRST_MOMENTS, SECOND_MOMENTS, GRADIENTS = "weights/", "first/", "second/", "gradients/"
+INPUTS = "inputs/"  # And a number: an input that is paged, and so not at its port's offset.
 STEPS = "steps"  # The int64 variable that counts the updates made.
 
 # A paged variable's "address" is its file's descriptor, above this many bits of offset there.

@@ -158,7 +158,15 @@ class Executable:
         def arrays(ports: Sequence[Port]) -> list[Array]:
             return [arena.array(port.shape, dtype_named(port.dtype), port.offset) for port in ports]
 
-        self.inputs, self.outputs = arrays(self.program.inputs), arrays(self.program.outputs)
+        self.inputs: list[Array] = []
+        self.outputs = arrays(self.program.outputs)
+        paged = {each.name for each in self.program.regions if each.name.startswith(abi.INPUTS)}
+        for number, port in enumerate(self.program.inputs):
+            if (name := f"{abi.INPUTS}{number}") in paged:
+                pages = self._workspace.on_disk[name].pages
+                self.inputs.append(pages.array(port.shape, dtype_named(port.dtype)))
+            else:
+                self.inputs += arrays([port])
 
     def release(self) -> None:
         """Give back the pages of the arena, which holds nothing between calls, and of weights."""
