@@ -39,8 +39,10 @@ class Planned:
     def cost(self, turns: int = 1) -> Cost:
         return estimate(self.schedule, self.arena, turns, self.paged, self.released)
 
-    def with_paged(self, is_paged: Callable[[str], bool], gradients: bool) -> Planned:
-        steps, names = page(self.schedule, self.arena.homes, is_paged, gradients)
+    def with_paged(
+        self, is_paged: Callable[[str], bool], gradients: bool, inputs: bool = False
+    ) -> Planned:
+        steps, names = page(self.schedule, self.arena.homes, is_paged, gradients, inputs)
         return replace(self, schedule=steps, arena=_placed(steps), paged=names)
 
     def with_released(self, kept_bytes: int = 0) -> Planned:
