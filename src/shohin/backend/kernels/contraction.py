@@ -168,9 +168,9 @@ class _Contraction(Kernel):
             tile.accumulate(addresses, stride, weights, self.depth, ahead)
         column = rows.first_column + panel * self.width
         together = 1 if is_free(self.columns) else self.epilogue.together
-        if self.epilogue.cost <= _UNROLLED_COST * (1 + (together > 1)) and not is_free(
-            self.columns
-        ):
+        # Several vectors at once share their addresses, unless they are ragged.
+        dearest = _UNROLLED_COST * (1 if together == 1 else 0 if columns % tile.lanes else 2)
+        if self.epilogue.cost <= dearest and not is_free(self.columns):
             for row in range(self._height):
                 with code.when(rows.stored[row]):
                     places = epilogue.at(rows.numbers[row], column)
@@ -294,6 +294,11 @@ class ConvKernel(_Contraction):
         return [self.dtype, self.packed_type, self.dtype, *self.epilogue.dtypes]
 
     @property
+    def _is_plain(self) -> bool:
+        """Whether every tap is inside for every row, so that none need be listed."""
+        return not self.transposed and not any(axis.is_padded for axis in self.window.axes)
+
+    @property
     def _steps(self) -> list[int]:
         """The distance between the result's pixels of one phase, on each axis."""
         return [axis.stride if self.transposed else 1 for axis in self.window.axes]
@@ -339,8 +344,25 @@ class ConvKernel(_Contraction):
                     numbers[row] = numbers[row] * extent + at * step + shift
                     if extent % step:
                         stored[row] = (code.index(at * step + shift) < extent) & stored[row]
+        if self._is_plain:
+            return _Rows(
+                numbers, stored, batch * self.columns, self._origins(pointers, batch, cells)[1]
+            )
         count = self._list_taps(code, pointers, batch, cells, phases)
         return _Rows(numbers, stored, batch * self.columns, tap_count=count)
+
+    def _origins(
+        self, pointers: Sequence[Pointer], group: Index, cells: list[list[Index]]
+    ) -> tuple[list[list[Index]], list[Pointer]]:
+        """Each row's corner in `a`, and its address."""
+        scales = [1 if self.transposed else axis.stride for axis in self.window.axes]
+        corners = [
+            [at * scale for at, scale in zip(cell[1:], scales, strict=True)] for cell in cells
+        ]
+        return corners, [
+            pointers[0] + dot([cell[0], *corner], self.strides) + group * self.depth
+            for cell, corner in zip(cells, corners, strict=True)
+        ]
 
     def _list_taps(
         self,
@@ -352,16 +374,9 @@ class ConvKernel(_Contraction):
     ) -> Index:
         """Fill scratch with each tap's row addresses and number. Gives how many there are."""
         axes, table = self.window.axes, pointers[-1].retyped(INDEX)
-        scales = [1 if self.transposed else axis.stride for axis in axes]
         extents = self.window.outputs if self.transposed else self.window.inputs
         checked = [number for number, axis in enumerate(axes) if self.transposed or axis.is_padded]
-        corners = [
-            [at * scale for at, scale in zip(cell[1:], scales, strict=True)] for cell in cells
-        ]
-        origins = [
-            pointers[0] + dot([cell[0], *corner], self.strides) + group * self.depth
-            for cell, corner in zip(cells, corners, strict=True)
-        ]
+        corners, origins = self._origins(pointers, group, cells)
         count = code.mutable(0)
         for tap in code.loop(0, self.window.tap_count):
             shifts, reaches = self._tap_shifts(code, unravel(tap, self.window.size), phases)
@@ -399,6 +414,13 @@ class ConvKernel(_Contraction):
     def _each_tap(
         self, code: Function, pointers: Sequence[Pointer], rows: _Rows
     ) -> Iterator[tuple[list[Pointer], int, Index]]:
+        if rows.addresses is not None:
+            for tap in code.loop(0, self.window.tap_count):
+                phases: list[Index] = [0] * len(self.window.axes)
+                shifts, _ = self._tap_shifts(code, unravel(tap, self.window.size), phases)
+                offset = dot(shifts, self.strides[1:])
+                yield [address + offset for address in rows.addresses], 1, tap
+            return
         for number in code.loop(0, rows.tap_count):
             entry = pointers[-1].retyped(INDEX) + number * (self._height + 1)
             addresses = [

@@ -13,6 +13,7 @@ The epilogue may work in place; x may not be overwritten. Tasks are ranges of it
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,6 +30,7 @@ from shohin.ir.window import Window
 from shohin.specs import Array, DType
 
 _CHUNK = 28  # Columns of the result: their part of scratch stays in the first-level cache.
+_UNROLLED_COST = 12
 _SPARE_CHANNELS = 64  # The weights are padded to whole registers.
 
 
@@ -126,7 +128,7 @@ class ByteDepthwiseKernel(Kernel):
     @property
     def _strip(self) -> int:
         """Columns that share their loads. Each takes four registers for each row."""
-        roomy = self.machine.target.registers >= 32 and self.epilogue.cost < 16
+        roomy = self.machine.target.registers >= 32 and self.window.tap_count <= 9
         return (4 if roomy else 2) // self.stencil.rows
 
     @property
@@ -152,12 +154,29 @@ class ByteDepthwiseKernel(Kernel):
                         line = scratch + column * (self.window.axes[1].stride * self._column_words)
                         totals = self._multiply(code, line, pointers[1], channel, lanes)
                         pixel = (top + image * height) * width + left + column
-                        for (row, step), total in totals.items():
-                            below = not row or top + row < height
-                            inside = (count - column > step) & below if step else below
+                        for row, step, total in self._each(code, totals):
+                            inside = (count - column > step) & (top + row < height)
                             with code.when(inside):
                                 place = pixel + (code.index(width) * row + step)
                                 epilogue.finish(epilogue.at(place, channel), total)
+
+    def _each(
+        self, code: Function, totals: dict[tuple[int, int], Vector]
+    ) -> Iterator[tuple[Index, Index, Vector]]:
+        """A dear epilogue runs in a loop, as does a ragged one, which keeps the code small."""
+        lanes = totals[0, 0].lanes
+        if self.epilogue.cost <= _UNROLLED_COST and lanes % code.target.lanes(INT32) == 0:
+            yield from ((row, step, total) for (row, step), total in totals.items())
+            return
+        spilled, room = (
+            code.local(INT32, len(totals) * code.target.vector_bytes),
+            code.target.vector_bytes,
+        )
+        for number, total in enumerate(totals.values()):
+            (spilled + number * room).store(total)
+        for turn in code.loop(0, len(totals)):
+            row, step = unravel(turn, [self.stencil.rows, self._strip])
+            yield row, step, (spilled + turn * room).load(lanes)
 
     def _interleave(
         self,

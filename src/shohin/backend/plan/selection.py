@@ -40,7 +40,7 @@ from shohin.ir.window import Slide, Window
 from shohin.specs import DType, dtype_named
 from shohin.transforms.simplify import uniform_number
 
-_FEW_CHANNELS = 8  # Below this, a tap is too little work to be worth its own addresses.
+_FEW_STEPS = 8  # Of the tile. Below this, a tap is too little work to be worth its own addresses.
 _FREE_COLUMNS = 32  # To pack a free number for: a wider panel would often be mostly padding.
 _LONG_REDUCTION = 32768  # Elements: fewer are not worth a second step.
 
@@ -70,7 +70,7 @@ def _merge_taps(
     last, channels = window.axes[-1], x.shape[-1]
     if (
         groups > 1
-        or channels >= _FEW_CHANNELS
+        or channels >= _FEW_STEPS * step
         or last.dilation > 1
         or last.size == 1
         or fill is None
