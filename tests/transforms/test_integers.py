@@ -5,6 +5,8 @@ Scales are powers of two, so the floats are exact too, and every tie must round 
 
 import platform
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -43,7 +45,8 @@ def run(graph, arrays, name, folder, seed=0, **options):
         return execute(
             graph, arrays, target=NATIVE[name], threads=1 + seed % 3, guard=guard, **options
         )
-    export_graph(graph, NAMED[name], folder, 2, None, **options)
+    with mock.patch("tests.deploy.exports.plan_graph", partial(plan_graph, **options)):
+        export_graph(graph, NAMED[name], folder, 2)
     like = [np.empty(value.shape, value.dtype) for value in graph.outputs]
     return Program(folder, "aarch64", "max").infer(arrays, like)
 
@@ -55,8 +58,8 @@ def check_exact(function, arrays, name, folder, seed=0):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
-def planned_steps(function, arrays, target=NAMED["cascadelake"]):
-    planned = plan_graph(graph_of(function, *arrays), Machine(target, 1))
+def planned_steps(function, arrays, target=NAMED["cascadelake"], **options):
+    planned = plan_graph(graph_of(function, *arrays), Machine(target, 1), **options)
     return [step for step in planned.schedule.steps if isinstance(step, Run)]
 
 
@@ -118,6 +121,31 @@ def test_convolutions(seed, name, tmp_path):
         return [quantized(ops.clip(y, -99, 200) if seed % 2 else y, 2.0, zeros[1], dtype), y]
 
     check_exact(layer, [x], name, tmp_path, seed)
+
+
+@cases(5)
+def test_winograd_is_exact_at_the_extremes(seed, name, tmp_path):
+    """Signs that alternate make the points as large as they can be."""
+    random, dtype = np.random.default_rng(seed), ["u1", "i1"][seed % 2]
+    window = ops.window([22, 27], [3, 3], padding=[(1, 1), (seed % 3, 1)])
+    x = (random.integers(0, 2, (1, 22, 27, 66)) * 255 + 128 * (dtype == "i1")).astype(dtype)
+    raw = (random.integers(0, 2, (3, 3, 66, 78)) * 255 - 128).astype("i1")
+    raw[..., 0], x[:, :6, :6] = -128, np.iinfo(dtype).max
+
+    def layer(x):
+        y = ops.conv(ops.cast(x, "i2") - 5, ops.constant(raw, "i2"), window)
+        return [y, quantized(ops.cast(y, "f4"), 2.0**12, 1, dtype)]
+
+    check_exact(layer, [x], name, tmp_path, seed)
+    assert planned_steps(layer, [x], NAMED["x86-64-v3"])[-1].kernel.order == 4
+
+
+def test_sums_too_large_for_winograd_stay_direct():
+    window, weights = ops.window([24, 24], [3, 3]), np.full((3, 3, 128, 64), 127, "i2")
+    x = np.full((1, 24, 24, 128), 255, "u1")
+    check_exact(
+        lambda x: [ops.conv(ops.cast(x, "i2"), ops.constant(weights), window)], [x], "host", None
+    )
 
 
 @cases(14)

@@ -96,7 +96,12 @@ def test_winograd(seed):
     steps = build(graph_of(layer, x), **options)[0].program.steps
     assert [step.kernel for step in steps[:-1]] == ["Winograd"]
     check_compiled(layer, x, **options)
-    check_compiled(with_gradients(lambda x, w: ops.conv(x, w, window)), x, filters, **options)
+    both = with_gradients(lambda x, w: ops.conv(x, w, window))
+    check_compiled(both, x, filters, **options)
+    planned = plan_graph(graph_of(both, x, filters), Machine(options["target"], 1))
+    assert "WinogradGradientKernel" in [
+        type(step.kernel).__name__ for step in planned.schedule.steps
+    ]
 
 
 @pytest.mark.parametrize("seed", range(12))

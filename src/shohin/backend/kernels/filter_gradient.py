@@ -6,7 +6,8 @@ channel] * y[pixel, column]). With several splits, the planner sums them afterwa
 x has any strides but contiguous channels, and y is contiguous. A task takes one block of the
 result and one split. For a band of pixels at a time it copies x's patches, zeros for padding, and
 y's panels to scratch, where it also keeps the block's totals. A short last band is padded with
-zeros. The epilogue may work in place.
+zeros. For bfloat16, the copies round, and put the pixels of one step side by side. The epilogue may
+work in place.
 """
 
 from __future__ import annotations
@@ -16,10 +17,21 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shohin.backend.codegen.function import Function, dot, smaller, unravel
+from shohin.backend.codegen.halves import to_bfloat16
+from shohin.backend.codegen.instructions import interleave
 from shohin.backend.codegen.vector import Index, Pointer, Vector
 from shohin.backend.kernels.formula import Epilogue, Formula
-from shohin.backend.kernels.kernel import Kernel, Machine, divide_up, even_size, round_up, share
+from shohin.backend.kernels.kernel import (
+    Kernel,
+    Machine,
+    divide_up,
+    even_size,
+    register_type,
+    round_up,
+    share,
+)
 from shohin.backend.kernels.tile import Tile, odd_lines, panel_width, tile_rows
+from shohin.ir.contraction import product_type
 from shohin.ir.window import Window
 from shohin.specs import DType
 
@@ -36,15 +48,16 @@ class Blocking:
     width: int
     band: int
     splits: int
+    factors: DType  # What the tile multiplies.
 
     @staticmethod
     def choose(
-        machine: Machine, dtype: DType, pixels: int, groups: int, sizes: tuple[int, int, int]
+        machine: Machine, factors: DType, pixels: int, groups: int, sizes: tuple[int, int, int]
     ) -> Blocking:
         """`sizes` are one group's taps, channels and columns."""
         taps, channels, columns = sizes
-        target = machine.target
-        width = panel_width(target, dtype, columns, max(taps * channels, 2))
+        target, dtype = machine.target, product_type(factors, factors)
+        width = panel_width(target, factors, columns, max(taps * channels, 2))
         room = target.level2_bytes // 3 // dtype.itemsize  # For the totals; patches take as much.
         block_columns = even_size(columns, 144, width)
         rows = min(room // block_columns, room // _BAND)
@@ -61,9 +74,9 @@ class Blocking:
         splits = max(1, min(divide_up(wanted, blocks), pixels // 256))
         if blocks * splits < min(wanted, machine.threads) or (blocks * splits == 3 < wanted):
             block_columns = even_size(columns, block_columns // 2, width)
-        band = even_size(divide_up(pixels, splits), _BAND)
+        band = even_size(divide_up(pixels, splits), _BAND, target.depth_step(factors))
         splits = min(splits, divide_up(pixels, band))
-        return Blocking(block_taps, block_channels, block_columns, width, band, splits)
+        return Blocking(block_taps, block_channels, block_columns, width, band, splits, factors)
 
 
 @dataclass(frozen=True)
@@ -89,6 +102,14 @@ class FilterGradientKernel(Kernel):
         return self.images * math.prod(self.window.outputs)
 
     @property
+    def factors(self) -> str:
+        return self.blocking.factors.name
+
+    @property
+    def _step(self) -> int:
+        return self.machine.target.depth_step(self.blocking.factors)
+
+    @property
     def operations(self) -> int:
         return 2 * self._pixels * self.groups * self.window.tap_count * self.channels * self.columns
 
@@ -110,7 +131,9 @@ class FilterGradientKernel(Kernel):
     @cached_property
     def _height(self) -> int:
         block = self.blocking
-        return tile_rows(self.machine.target, self.dtype, block.taps * block.channels, block.width)
+        return tile_rows(
+            self.machine.target, block.factors, block.taps * block.channels, block.width
+        )
 
     @property
     def _rows(self) -> int:
@@ -133,6 +156,7 @@ class FilterGradientKernel(Kernel):
         block, sizes = self.blocking, self._scratch_sizes
         patches = pointers[-1].retyped(self.dtype)
         panels, totals = patches + sizes[0], patches + sizes[0] + sizes[1]
+        step, factors = self._step, register_type(block.factors)
         rows = block.splits * self.window.tap_count * self.channels
         epilogue = Epilogue(code, self.epilogue, pointers[3:-1], rows, self.groups * self.columns)
         # Padding rows and columns are multiplied too, and stale subnormals there would be slow.
@@ -140,6 +164,7 @@ class FilterGradientKernel(Kernel):
             self._clear(code, patches, sizes[0])
         if self.columns % block.width:
             self._clear(code, panels, sizes[1])
+        patches, panels = patches.retyped(factors), panels.retyped(factors)
         bands = divide_up(self._pixels, block.band)
         for item in code.loop(*share(task, self.tasks, math.prod(self._items))):
             split, group, taps, channels, columns = place = unravel(item, self._items)
@@ -153,10 +178,12 @@ class FilterGradientKernel(Kernel):
                     # A single band keeps no totals, and so needs only the room of one row of tiles.
                     lines = totals + row * block.columns if bands > block.splits else totals
                     for column in code.loop(0, width, block.width):
-                        tile = Tile(code, self.dtype, self._height, block.width, block.width)
+                        tile = Tile(code, block.factors, self._height, block.width, block.width)
                         with code.when(bands > block.splits and band > first):
                             tile.load(lines + column, block.columns)
-                        addresses = [patches + row + each for each in range(self._height)]
+                        addresses = [
+                            patches + row * step + each * step for each in range(self._height)
+                        ]
                         panel = panels + column * block.band
                         tile.accumulate(addresses, self._patch, panel, block.band)
                         tile.store(lines + column, block.columns)
@@ -167,12 +194,18 @@ class FilterGradientKernel(Kernel):
         for offset, lanes in code.strips(size, code.target.lanes(self.dtype)):
             (start + offset).store(code.literal(0, self.dtype, lanes))
 
-    def _copy(self, code: Function, source: Pointer, destination: Pointer, size: int) -> None:
+    def _copy(
+        self, code: Function, sources: list[Pointer], destination: Pointer, size: int
+    ) -> None:
         lanes = code.target.lanes(self.dtype)
         for start, width in code.strips(size, 4 * lanes):
             for offset in range(0, width, lanes):
-                value = (source + start + offset).load(min(lanes, width - offset))
-                (destination + start + offset).store(value)
+                values = [
+                    (each + start + offset).load(min(lanes, width - offset)) for each in sources
+                ]
+                if self._step > 1:
+                    values = [interleave(list(map(to_bfloat16, values)))]
+                (destination + start * self._step + offset * self._step).store(values[0])
 
     def _copy_patches(
         self,
@@ -186,23 +219,24 @@ class FilterGradientKernel(Kernel):
     ) -> None:
         block, axes = self.blocking, self.window.axes
         for first, count in code.chunk(channels, self.channels, block.channels):
-            for slot in code.loop(0, block.band):
-                pixel = code.index(band * block.band + slot)
-                image, *cell = unravel(pixel, [self.images, *self.window.outputs])
+            for slot in code.loop(0, block.band, self._step):
+                pixels = [code.index(band * block.band + slot + n) for n in range(self._step)]
+                cells = [unravel(pixel, [self.images, *self.window.outputs]) for pixel in pixels]
                 for turn in code.loop(0, block.taps):
-                    tap = unravel(taps * block.taps + turn, self.window.size)
-                    at = [
-                        output * axis.stride + each * axis.dilation - axis.before
-                        for axis, output, each in zip(axes, cell, tap, strict=True)
-                    ]
-                    inside = pixel < self._pixels
-                    for axis, position in zip(axes, at, strict=True):
-                        if axis.is_padded:
-                            inside &= code.index(position).within(axis.inputs)
-                    source = (x + (dot([image, *at], self.strides) + first)).if_else(inside, zeros)
-                    self._copy(
-                        code, source, patches + slot * self._patch + turn * block.channels, count
-                    )
+                    tap, sources = unravel(taps * block.taps + turn, self.window.size), []
+                    for pixel, (image, *cell) in zip(pixels, cells, strict=True):
+                        at = [
+                            output * axis.stride + each * axis.dilation - axis.before
+                            for axis, output, each in zip(axes, cell, tap, strict=True)
+                        ]
+                        inside = pixel < self._pixels
+                        for axis, position in zip(axes, at, strict=True):
+                            if axis.is_padded:
+                                inside &= code.index(position).within(axis.inputs)
+                        source = x + (dot([image, *at], self.strides) + first)
+                        sources.append(source.if_else(inside, zeros))
+                    line = patches + slot * self._patch + turn * (block.channels * self._step)
+                    self._copy(code, sources, line, count)
 
     def _copy_panels(
         self,
@@ -215,13 +249,16 @@ class FilterGradientKernel(Kernel):
     ) -> None:
         block = self.blocking
         for first, count in code.chunk(columns, self.columns, block.columns):
-            for slot in code.loop(0, block.band):
-                pixel = code.index(band * block.band + slot)
-                source = y + pixel * (self.groups * self.columns) + first
-                source = source.if_else(pixel < self._pixels, zeros)
+            for slot in code.loop(0, block.band, self._step):
+                pixels = [code.index(band * block.band + slot + n) for n in range(self._step)]
+                stride = self.groups * self.columns
+                rows = [
+                    (y + at * stride + first).if_else(at < self._pixels, zeros) for at in pixels
+                ]
                 for column in range(0, count, block.width):
                     destination = panels + slot * block.width + column * block.band
-                    self._copy(code, source + column, destination, min(block.width, count - column))
+                    size = min(block.width, count - column)
+                    self._copy(code, [row + column for row in rows], destination, size)
 
     def _finish(
         self, code: Function, epilogue: Epilogue, lines: Pointer, row: Index, place: list[Index]

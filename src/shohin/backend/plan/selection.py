@@ -309,7 +309,8 @@ class Selection:
                 window = Window((Slide(x.shape[1], x.shape[1], 1),))
             x, window, merged = _merge_taps(x, window, groups)
             sizes = (window.tap_count, shape[-2] * merged, y.shape[-1] // groups)
-            blocking = Blocking.choose(self.machine, x.dtype, y.size // y.shape[-1], groups, sizes)
+            factors, pixels = self._multiplied(x, y), y.size // y.shape[-1]
+            blocking = Blocking.choose(self.machine, factors, pixels, groups, sizes)
             result = TensorType((blocking.splits, *sizes[:2], y.shape[-1]), x.dtype)
             parts = apply(launches.FilterGradient(result, window, groups, blocking), x, y)
         return ops.reshape(ops.reduce_sum(parts, 0), shape)
