@@ -12,6 +12,7 @@ TABLES = {
     "scaling": "speed",
     "callers": "speed",
     "shapes": "shapes",
+    "onnx_decoder": "decoder",
     "startup": "processes",
     "memory": "memory",
     "growth": "growth",
