@@ -22,10 +22,14 @@ _METADATA_WIDTH = 200
 @options.json_option
 def inspect(model: Path, parameters: bool, as_json: bool) -> None:
     """Show what MODEL takes, gives and is made of."""
-    from shohin.compiler.client import describe
+    from shohin.compiler.client import compile, described
+    from shohin.compiler.identity import ModelHandle
+    from shohin.compiler.jobs import Freedom
     from shohin.training.metadata import KEY, TOKENIZER_KEY, Usage
 
-    found = describe(model)
+    handle = ModelHandle(model, isolated=None)
+    found = described(handle, with_classes=True)
+    obstacle = compile(handle, Freedom())
     usage = Usage.from_metadata(found.metadata)
     operators = sorted(found.operators.items(), key=lambda each: (-each[1], each[0]))
     if as_json:
@@ -33,6 +37,7 @@ def inspect(model: Path, parameters: bool, as_json: bool) -> None:
             "format": found.format,
             "inputs": [_spec_record(spec) for spec in (found.boundary or found).inputs],
             "outputs": [_spec_record(spec) for spec in (found.boundary or found).outputs],
+            "compiles_again": obstacle or None,
             "operators": dict(operators),
             "parameters": dict(found.parameters),
             "classes": found.classes,
@@ -46,6 +51,8 @@ def inspect(model: Path, parameters: bool, as_json: bool) -> None:
     rows = [("Format", found.format)]
     rows += [("Input", _spec_text(spec)) for spec in (found.boundary or found).inputs]
     rows += [("Output", _spec_text(spec)) for spec in (found.boundary or found).outputs]
+    if obstacle:
+        rows.append(("Shapes", f"each new one compiles again: {obstacle}"))
     rows.append(("Operators", ", ".join(f"{count} {name}" for name, count in operators)))
     rows.append(("Parameters", f"{weights:,} in {len(found.parameters)} tensors"))
     if usage.class_names or found.classes:
