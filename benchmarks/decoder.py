@@ -1,11 +1,11 @@
-"""`python -m benchmarks.decoder`: a 4-bit ONNX language model of SmolLM2-135M's sizes."""
+"""A 4-bit ONNX language model of SmolLM2-135M's sizes."""
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speed import header, row
+from benchmarks.tables import header, row
 from benchmarks.turns import race
 from tests.formats.onnx.decoder import continued, decoder
 
@@ -42,7 +42,7 @@ def generating(load, path, threads, prompt, written):
     return call
 
 
-def main():
+def onnx_decoder():
     header("Work", "Threads", "ONNX Runtime (ms)", "Shohin (ms)", "Ratio")
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "decoder.onnx"))
@@ -54,7 +54,8 @@ def main():
             for threads in (1, 2):
                 loaders = {"ours": _shohin, "theirs": _onnxruntime}
                 calls = {key: (generating, (f, path, threads, *work)) for key, f in loaders.items()}
-                ours, theirs = race(calls, tolerance=0.1)[0].values()
+                # Each rounds its activations to 8 bits, which a random network amplifies.
+                ours, theirs = race(calls, tolerance=0.25)[0].values()
                 row(
                     name,
                     threads,
@@ -62,7 +63,3 @@ def main():
                     f"{ours * 1e3:.0f}",
                     f"{theirs / ours:.2f}",
                 )
-
-
-if __name__ == "__main__":
-    main()

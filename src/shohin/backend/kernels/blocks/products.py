@@ -31,7 +31,9 @@ from shohin.specs import DType
 
 _BYTE = np.dtype(np.uint8)
 _CACHE_LINE = 64
-_AHEAD = 6144  # Bytes of weights that are asked for before they are needed.
+# One line of each chunk is asked for so many bytes early, which opens the next page. Asking for
+# every line made Zen 4 a tenth slower than its own prefetcher.
+_AHEAD = 4096
 _FEW_ROWS = 2  # For so few, decoding into scratch does not pay.
 
 
@@ -150,7 +152,7 @@ class _Product(Kernel):
     @property
     def _bands(self) -> int:
         """Rows are shared out only where strips are too few, as each band decodes again."""
-        wanted = divide_up(2 * self.machine.threads - 1, self._strips)
+        wanted = divide_up(4 * self.machine.threads - 3, self._strips)
         return least(wanted, divide_up(self.rows, 32))
 
     @property
@@ -217,10 +219,6 @@ class _Product(Kernel):
                             value = (spilled + turn * width + start).load(min(lanes, count - start))
                             epilogue.finish(places, value, start)
 
-    def _prefetch(self, start: Pointer, size: int) -> None:
-        for line in range(0, size, _CACHE_LINE):
-            (start + line).prefetch()
-
 
 @dataclass(frozen=True)
 class BlockMatmulKernel(_Product):
@@ -239,7 +237,7 @@ class BlockMatmulKernel(_Product):
         packing = self.packing
         panel, size = matrix + strip * packing.panel_bytes, packing.panel_bytes // self.chunks
         for number in code.loop(0, self.chunks):
-            self._prefetch(panel + _AHEAD + number * size, size)
+            (panel + _AHEAD + number * size).prefetch()
             starts = range(0, packing.width, packing.lanes)
             chunks = [Chunk(packing, panel, number, start, packing.lanes) for start in starts]
             yield number, zip(*map(self.arithmetic.decode, chunks), strict=True)
@@ -290,7 +288,9 @@ class BlockMatmulBackwardKernel(_Product):
         for number in code.loop(0, self.chunks * CHUNK // lanes):
             # Past the end any finite weights will do, as they meet zeros.
             panel = matrix + smaller(number // VECTORS, self.panels - 1) * packing.panel_bytes
-            self._prefetch(panel + 2 * packing.panel_bytes + strip * size, size)
+            later = panel + 2 * packing.panel_bytes + strip * size
+            for line in range(0, size, _CACHE_LINE):
+                (later + line).prefetch()
             chunk = Chunk(packing, panel, strip, number % VECTORS * lanes, lanes)
             for position, vector in enumerate(chunk.floats()):
                 (values + position * lanes).store(vector)
