@@ -1,6 +1,5 @@
 """A Trainer as a Flower client. Servers listen on loopback only."""
 
-import itertools
 import os
 import re
 import socket
@@ -12,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import shohin
+from examples.flower.loopback import run_app
 
 # Flower reads these as it is imported. The processes that the tests start inherit them.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
@@ -22,6 +21,11 @@ os.environ.update(no_grpc_proxy="127.0.0.1")
 common = pytest.importorskip("flwr.common", reason="Flower is in the extra shohin[flower]")
 flower = pytest.importorskip("shohin.flower")
 
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, Metadata, RecordDict  # noqa: E402
+from flwr.clientapp import ClientApp  # noqa: E402
+from flwr.compat.common import recorddict_compat as records  # noqa: E402
+
+ROOT = Path(__file__).parents[1]
 CLOTHES = files("shohin") / "demo" / "clothes.onnx"
 IMAGES = np.random.default_rng(0).random((12, 1, 28, 28), np.float32)
 NUMBERS = np.arange(12) % 7
@@ -78,19 +82,87 @@ def test_a_round_sends_the_trained_tensors_and_equals_training_from_the_server_s
         np.testing.assert_array_equal(found, trained)
 
 
-def test_a_client_app_can_hold_the_client():
-    from flwr.app import Context, Message, Metadata, RecordDict
-    from flwr.clientapp import ClientApp
-    from flwr.compat.common import recorddict_compat as records
+def message(content, kind="train"):
+    return Message(content, metadata=Metadata(1, "id", 0, 1, "", "", time.time(), 60, kind))
 
-    app = ClientApp(
-        client_fn=lambda context: flower.TrainerClient(head_trainer(), (IMAGES, NUMBERS))
+
+def adam_trainer(rate=0.01):
+    return shohin.Trainer(CLOTHES, optimizer=shohin.Adam(rate), train="last:2", batch_size=4)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_new_clients_go_on_as_one_trainer_would(is_old):
+    def make_client(context):
+        kept = {"context": context} if is_old else {}
+        return flower.TrainerClient(adam_trainer(0.5), (IMAGES, NUMBERS), **kept)
+
+    app = ClientApp(client_fn=make_client) if is_old else flower.client_app(make_client)
+    direct, context = adam_trainer(), Context(1, 1, {}, RecordDict(), {})
+    for config in ({"lr": 0.01}, {"lr": 0.01, "epochs": 2}, {"lr": 0.01}):
+        if is_old:
+            request = common.FitIns(flower.parameters_of(direct), config)
+            reply = app(message(records.fitins_to_recorddict(request, True)), context).content
+            found = common.parameters_to_ndarrays(
+                records.recorddict_to_fitres(reply, True).parameters
+            )
+        else:
+            sent = RecordDict({"model": flower.arrays_of(direct), "any": ConfigRecord(config)})
+            found = app(message(sent), context).content["model"].to_numpy_ndarrays()
+        direct.fit((IMAGES, NUMBERS), config.get("epochs", 1))
+        for array, expected in zip(found, direct.weights().values(), strict=True):
+            np.testing.assert_array_equal(array, expected)
+
+
+def test_what_a_message_cannot_get_is_named():
+    client, context = (
+        flower.TrainerClient(head_trainer(), (IMAGES, NUMBERS)),
+        Context(1, 1, {}, RecordDict(), {}),
     )
-    request = common.FitIns(flower.parameters_of(head_trainer()), {})
-    metadata = Metadata(1, "id", 0, 1, "", "", time.time(), 60, "train")
-    message = Message(records.fitins_to_recorddict(request, True), metadata=metadata)
-    reply = app(message, Context(1, 1, {}, RecordDict(), {}))
-    assert records.recorddict_to_fitres(reply.content, True).num_examples == 12
+    sent = RecordDict({"arrays": flower.arrays_of(head_trainer())})
+    assert "no validation data" in client.reply(message(sent, "evaluate"), context).error.reason
+    sent["config"] = ConfigRecord({"proximal-mu": 0.1})
+    with pytest.raises(shohin.UnsupportedError, match="FedProx"):
+        client.reply(message(sent), context)
+
+
+def test_records_go_by_name_or_else_in_order():
+    trainer = head_trainer()
+    halves = {name: array / 2 for name, array in trainer.weights().items()}
+    named = ArrayRecord({name: Array(halves[name]) for name in reversed(halves)})
+    for record in (named, ArrayRecord(list(halves.values()))):
+        flower.load_parameters(trainer := head_trainer(), record)
+        np.testing.assert_equal(trainer.weights(), halves)
+    with pytest.raises(shohin.InputError, match="sent 'a', which this trainer does not train"):
+        flower.load_parameters(trainer, ArrayRecord(dict(zip("ab", named.values(), strict=True))))
+
+
+def test_the_manual_s_app_runs_on_a_superlink_and_two_supernodes(tmp_path):
+    """It must end where two long-lived trainers and an average do."""
+    page, app = (ROOT / "docs" / "fleet.md").read_text(), tmp_path / "app"
+    app.mkdir()
+    for name, language in (("fleet.py", "python"), ("pyproject.toml", "toml")):
+        text = re.search(rf"```{language}\n(.*?)```", page, re.S)[1]
+        (app / name).write_text(text.replace("/srv", str(tmp_path)))
+    (tmp_path / "net.onnx").write_bytes(CLOTHES.read_bytes())
+    parts = [(IMAGES[:3], NUMBERS[:3]), (IMAGES[3:], NUMBERS[3:])]
+    paths = [str(tmp_path / f"{number}.npz") for number in range(2)]
+    for path, (x, y) in zip(paths, parts, strict=True):
+        np.savez(path, x=x, y=y)
+    log = run_app(app, [{"photos": path, "checks": path} for path in paths])
+    assert log.count("Received 2 results and 0 failures") == 4, log
+
+    devices = [shohin.Trainer(CLOTHES, train="last:2") for _ in parts]
+    merged = first = devices[0].weights()
+    for _ in range(2):
+        for device, part in zip(devices, parts, strict=True):
+            device.set_weights(merged)
+            device.fit(part, 1)
+        few, many = (device.weights() for device in devices)
+        merged = {name: few[name] / 4 + many[name] * 3 / 4 for name in merged}
+    for name, found in shohin.Trainer(tmp_path / "merged.onnx", train="last:2").weights().items():
+        assert np.linalg.norm(found - merged[name]) < 0.01 * np.linalg.norm(
+            merged[name] - first[name]
+        )
 
 
 def test_a_client_without_validation_data_abstains():
@@ -126,26 +198,6 @@ def test_a_state_folder_is_refused(tmp_path):
         flower.TrainerClient(head_trainer(state=tmp_path), (IMAGES, NUMBERS))
 
 
-def test_the_manual_s_client_trains_a_round(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shohin.runtime.memory.resident", lambda: 120 << 20)  # As in a new process.
-    Path("net.onnx").write_bytes(CLOTHES.read_bytes())
-    for folder, name in itertools.product(("photos", "checks"), head_trainer().class_names[1:3]):
-        Path(folder, name).mkdir(parents=True)
-        Image.new("L", (28, 28), 90).save(Path(folder, name, "grey.png"))
-    answers = []
-
-    def one_round(server_address, client, insecure):
-        sent = client.get_parameters(common.GetParametersIns({})).parameters
-        answers.extend([sent, client.fit(common.FitIns(sent, {}))])
-
-    monkeypatch.setattr(flower, "start_client", one_round)
-    page = (Path(__file__).parents[1] / "docs" / "fleet.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
-    sent, answer = answers
-    assert answer.num_examples == 2 and answer.parameters.tensors != sent.tensors
-
-
 def output_of(*arguments):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
@@ -166,16 +218,13 @@ def test_the_smallest_budget_holds_while_large_tensors_travel():
     assert peak <= budget
 
 
-def test_the_example_beats_each_client_even_when_one_is_lost(tmp_path):
+def test_the_example_beats_each_device_alone(tmp_path):
     if not Path("/usr/share/datasets/fashion-mnist").is_dir():
         pytest.skip("Debian's dataset-fashion-mnist is not installed")
-    script = Path(__file__).parents[1] / "examples" / "flower" / "fleet.py"
-    output = output_of(script, "-o", tmp_path / "merged.onnx", "--rounds=4", "--lose-client=3")
-    assert "Round 3: lost 1, going on with 2" in output
-    assert "Round 4: accuracy" in output
+    script = ROOT / "examples" / "flower" / "fleet.py"
+    output = output_of(script, "-o", tmp_path / "merged.onnx", "--rounds=2")
+    assert output.count("Received 3 results and 0 failures") == 2
     alone = list(map(float, re.findall(r"alone: accuracy ([\d.]+)%", output)))
     merged = float(re.search(r"merged.onnx: accuracy ([\d.]+)%", output)[1])
     assert len(alone) == 3
     assert merged > max(alone) + 10
-    peaks = re.findall(r"peak memory (\d+) MiB of (\d+)MiB", output)
-    assert [int(peak) < int(budget) for peak, budget in peaks] == [True, True]
