@@ -52,7 +52,6 @@ def adapted(file: ModelFile, source: Source, digest: str) -> Source:
                 {name: np.empty(v.shape, v.dtype) for name, v in model.variables.items()}
             )
             tensorfile.read(stream, header, contents, list(contents))
-            ranges = {name: (low, high) for name, (low, high) in record["ranges"].items()}
             metadata = {str(key): str(text) for key, text in record["metadata"].items()}
     except OSError as error:
         raise ModelError(f"cannot read the adapter {path}: {error.strerror}") from None
@@ -62,7 +61,7 @@ def adapted(file: ModelFile, source: Source, digest: str) -> Source:
         raise ModelError(f"the adapter {path} is damaged: {error!r}") from None
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         whole = Path(folder, "adapted" + (file.path.suffix if file.path else ""))
-        write_trained(model, contents, whole, metadata, ranges)
+        write_trained(model, contents, whole, metadata)
         mapped = memoryview(b"") if whole.is_dir() else map_file(whole).contents
         result = read_model(ModelFile(mapped, whole, replace(file.loading, adapter=None)))
     result.companions = source.companions

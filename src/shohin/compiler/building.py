@@ -16,13 +16,14 @@ from shohin.backend.codegen.target import Target
 from shohin.backend.kernels.blocks.packing import PackedMatrix
 from shohin.backend.kernels.kernel import Machine
 from shohin.compiler import adapters, assembly, exporting
-from shohin.compiler.bundles import Description
+from shohin.compiler.bundles import Description, SampleAxes
 from shohin.compiler.identity import compiler_identity, file_digest, stored_digest
 from shohin.compiler.inference import inference_bundle, obstacle
 from shohin.compiler.jobs import (
     Answer,
     Budget,
     Describe,
+    Examine,
     Export,
     FindPattern,
     Freedom,
@@ -31,10 +32,12 @@ from shohin.compiler.jobs import (
     Training,
 )
 from shohin.compiler.pipeline import Watch
+from shohin.compiler.samples import find_sample_axes
+from shohin.compiler.surveying import output_facts
 from shohin.compiler.toolchain import Toolchain
-from shohin.compiler.trainable import Trainable, classes_of, survey
+from shohin.compiler.trainable import Trainable
 from shohin.compiler.training import training_bundle
-from shohin.errors import ModelError, ShohinError, UnsupportedError
+from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.detect import read_model
 from shohin.formats.files import ModelFile, release_mapped_files
 from shohin.formats.source import Source
@@ -127,6 +130,9 @@ class Builder:
             return inference_bundle(self.source, job, tools, budget)
         if isinstance(job, Freedom):
             return obstacle(self.source, tools)
+        if isinstance(job, Examine):
+            model = Trainable(self.source, job.task, job.shapes, None)
+            return tuple(model.forward(job.task.loss, job.shapes)[1])
         assert isinstance(job, Training | FindPattern | Export)
         model = Trainable(self.source, job.task, job.shapes, job.layouts)
         if isinstance(job, Training):
@@ -161,15 +167,10 @@ class Builder:
             self._names[view] = pages.name
         return pages
 
-    def _classes(self) -> int | None:
-        try:
-            return classes_of(*survey(self.source, None))
-        except ShohinError:
-            return None
-
     def _describe(self, with_classes: bool) -> Description:
         source, path = self.source, self._file.path
         parameters = source.parameter_types if with_classes else {}
+        axes = find_sample_axes(source) if with_classes else SampleAxes()
         folder = path and (path if path.is_dir() else path.parent)
         return Description(
             format=source.format,
@@ -185,7 +186,8 @@ class Builder:
             },
             growing=tuple(TensorSpec(name, None, dtype) for name, dtype in source.growing.items()),
             training=source.training,
-            classes=self._classes() if with_classes else None,
+            sample_axes=axes,
+            facts=output_facts(source, axes) if with_classes else (),
             boundary=source.boundary,
             name=path.name if path else "",
             companions={

@@ -4,14 +4,48 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from shohin.losses import Scores
+from shohin.losses.base import first_real
 from shohin.runtime.memory import Pages
 from shohin.runtime.program import Program
 from shohin.runtime.sheet import Conditions
 from shohin.specs import Boundary, DType, Shape, TensorSpec, TrainingSettings
+
+
+@dataclass(frozen=True)
+class SampleAxes:
+    """The axis of each input and output that a batch's samples lie along. Empty for the first."""
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+    def of_input(self, number: int) -> int:
+        return self.inputs[number] if self.inputs else 0
+
+    def of_output(self, number: int) -> int:
+        return self.outputs[number] if self.outputs else 0
+
+    def first_in(self, specs: Sequence[TensorSpec], outputs: bool = False) -> list[TensorSpec]:
+        """The specs as training sees them, with their samples first."""
+        found = list(specs)
+        for number, axis in enumerate(self.outputs if outputs else self.inputs):
+            if axis and (shape := found[number].shape):
+                moved = shape[axis], *shape[:axis], *shape[axis + 1 :]
+                found[number] = replace(found[number], shape=moved)
+        return found
+
+
+@dataclass(frozen=True)
+class OutputFacts:
+    """What the graph's structure says of an output."""
+
+    classes: int | None = None  # Of the layer that makes it, if another could take its place.
+    class_axis: int | None = None  # With the samples first. None for a single channel.
+    doubt: str = ""  # What follows that layer, if that makes it look like no classifier.
+    is_mask: bool = False  # Whether it is one channel of probabilities, for pixels or the like.
 
 
 @dataclass(frozen=True)
@@ -28,10 +62,19 @@ class Description:
     state: dict[str, Pages | int]  # What each variable starts as: contents, or so many zero bytes.
     growing: tuple[TensorSpec, ...]  # The variables whose shapes change.
     training: TrainingSettings | None
-    classes: int | None
+    sample_axes: SampleAxes
+    facts: tuple[OutputFacts, ...]
     boundary: Boundary | None
     name: str  # Of the model's file, by which it may have found its companions.
     companions: dict[str, str | None]  # The digests of the other files, from the model's folder.
+
+    @property
+    def classes(self) -> int | None:
+        return self.facts[first_real(self.outputs)].classes if self.facts else None
+
+    @property
+    def batch_inputs(self) -> list[TensorSpec]:
+        return self.sample_axes.first_in(self.inputs)
 
 
 @dataclass(frozen=True)
@@ -127,11 +170,12 @@ class Trained:
 class Behaviour:
     """How the model takes a batch of some shapes."""
 
-    scores: Scores
-    separable: bool  # Whether it keeps samples apart, so that a short batch can be padded.
+    scores: tuple[Scores, ...]
+    separable: bool  # Whether it and the loss keep samples apart, so a short batch can be padded.
     divisible: bool  # Whether micro-batches give what the whole batch does.
     has_prefix: bool  # Whether frozen layers come before the first trained one.
     unreached: tuple[str, ...]  # The chosen weights that the loss has no gradient for.
+    warnings: tuple[str, ...]  # The guesses that were made about the model.
 
 
 @dataclass(frozen=True)
@@ -151,7 +195,6 @@ class TrainingBundle(Bundle):
 
     tensors: dict[str, Trained]
     moments: tuple[str, ...]  # The prefixes of the optimiser's variables.
-    needs_calibration: bool
     choices: Choices = Choices()
     paged: frozenset[str] = frozenset()  # The variables that the programs expect in files.
     behaviour: Behaviour | None = None

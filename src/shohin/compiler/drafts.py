@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shohin import ops
 from shohin.compiler.bundles import (
     Behaviour,
     Choices,
@@ -19,38 +18,32 @@ from shohin.errors import UnsupportedError
 from shohin.ir.contraction import Conv, Matmul
 from shohin.ir.control import Scan
 from shohin.ir.core import Primitive, Value
-from shohin.ir.gradient import reached
 from shohin.ir.graphs import Graph
 from shohin.ir.staging import ValueNeeded
 from shohin.runtime.program import Role
 from shohin.specs import Shape, TrainingSettings
+from shohin.transforms.attention import fuse_attention
 from shohin.transforms.autodiff.prefix import split_frozen_prefix
-from shohin.transforms.autodiff.step import Objective, step_graph
+from shohin.transforms.autodiff.step import Objective, reached_by_loss, step_graph
 from shohin.transforms.batching import in_parts
 from shohin.transforms.lowering import scan_as_while
 from shohin.transforms.passes import rewrite
 
 
-def calibration_values(
-    model: Trainable, shapes: Sequence[Shape]
-) -> tuple[list[Value], dict[str, Value]]:
-    source, inputs = model.source, arguments(model.source, shapes)
-    state = {name: ops.constant(array) for name, array in source.state.items()}
-    return inputs, dict(source.calibration_values(inputs, state | model.stand_ins()))
-
-
-def examine(model: Trainable, shapes: Sequence[Shape]) -> Behaviour:
-    graph, apart = model.forward(shapes)
-    (output,) = graph.outputs
-    separable, flowing = apart and not model.task.batch_norm, reached(output)
+def examine(model: Trainable, job: Training) -> Behaviour:
+    assert job.shapes is not None
+    loss = job.loss or job.task.loss
+    graph, scores, apart = model.forward(loss, job.shapes)
+    separable, flowing = apart and not model.task.batch_norm, reached_by_loss(graph)
     halves = split_frozen_prefix(graph) if separable else None
     frozen = halves[0].nodes if halves else []
     return Behaviour(
-        scores=model.task.loss.examine(output, model.classes),
-        separable=separable,
-        divisible=separable and model.is_divisible(shapes),
+        scores=tuple(scores),
+        separable=separable and loss.by_sample,
+        divisible=separable and model.batcher(loss).is_divisible(job.shapes),
         has_prefix=any(isinstance(node.operation, Conv | Matmul) for node in frozen),
         unreached=tuple(name for name, value in model.weights.items() if value not in flowing),
+        warnings=(*model.warnings, *(warning for each in scores for warning in each.warnings)),
     )
 
 
@@ -69,24 +62,21 @@ def draft(
 ) -> Draft | None:
     """One of the job's programs. None if it needs a frozen prefix, and none can be split off."""
     assert job.shapes is not None
-    task, parts = job.task, parts_of(job.shapes, choices)
-    if name in ("run", "calibrate"):
-        graph, outputs = _whole_model(model, job.shapes, name)
-        ports: list[tuple[Role, str]] = [("input", spec.name) for spec in model.source.inputs]
-        ports += [("output", each) for each in outputs]
-        return Draft(tools.plan(model.adapted(graph), choices.winograd), ports)
+    task, parts, loss = job.task, parts_of(job.shapes, choices), job.loss or job.task.loss
+    if name == "run":
+        return _whole_model(model, job.shapes, choices, tools)
     shapes = [(n[0] // parts, *n[1:]) if parts > 1 else n for n in job.shapes]
-    forward, _ = model.forward(shapes)
+    forward, scores, _ = model.forward(loss, shapes)
+    forward = fuse_attention(forward, differentiable=True)
     if job.after_prefix:
         if (halves := split_frozen_prefix(forward)) is None:
             return None
         if name == "prefix":
             return Draft(tools.plan(in_parts(halves[0], parts), choices.winograd), [])
         forward = halves[1]
-    scores = task.loss.examine(forward.outputs[0], model.classes)
-    own = model.source.training or TrainingSettings()
+    own, boosts = model.source.training or TrainingSettings(), dict.fromkeys(model.head, task.boost)
     objective = Objective(
-        task.loss, scores, task.batch_norm, task.seed, task.optimizer, task.clip_norm, own
+        loss, scores, task.batch_norm, task.seed, task.optimizer, task.clip_norm, own, boosts
     )
     graph, ports = step_graph(forward, model.weights, objective, name, parts, choices.segments)
     shares = graph.inputs[ports.index(("share", ""))]
@@ -103,15 +93,14 @@ def draft(
     return Draft(tools.plan(graph, choices.winograd, adjust), ports)
 
 
-def _whole_model(model: Trainable, shapes: Sequence[Shape], name: str) -> tuple[Graph, list[str]]:
-    """Its outputs or, to calibrate, the lowest and highest value of each quantised tensor."""
+def _whole_model(
+    model: Trainable, shapes: Sequence[Shape], choices: Choices, tools: Toolchain
+) -> Draft:
     source = model.source
-    if name == "calibrate":
-        inputs, values = calibration_values(model, shapes)
-        ranges = [ops.stack([ops.reduce_min(v), ops.reduce_max(v)]) for v in values.values()]
-        return Graph(tuple(inputs), tuple(ranges)), list(values)
     try:
         graph = forward_graph(source, arguments(source, shapes), model.stand_ins())
     except ValueNeeded as needed:
         raise UnsupportedError(f"cannot train: {needed}") from None
-    return graph, [spec.name for spec in source.outputs]
+    ports: list[tuple[Role, str]] = [("input", spec.name) for spec in source.inputs]
+    ports += [("output", spec.name) for spec in source.outputs]
+    return Draft(tools.plan(model.adapted(graph), choices.winograd), ports)

@@ -56,7 +56,7 @@ def export(model: Trainable, job: Export) -> None:
         stored = np.frombuffer(state, variable.dtype, variable.size, offset)
         contents[name] = stored.reshape(variable.shape)
         offset += stored.nbytes
-    write_trained(model, contents, Path(job.path), job.metadata, job.ranges)
+    write_trained(model, contents, Path(job.path), job.metadata)
 
 
 def write_trained(
@@ -64,11 +64,9 @@ def write_trained(
     contents: Mapping[str, Array],
     path: Path,
     metadata: Mapping[str, str],
-    ranges: Mapping[str, tuple[float, float]],
 ) -> list[str]:
     """Gives the suffixes of the files."""
     source, suffixes = model.with_contents(contents), []
-    source = source.with_ranges(ranges) if ranges else source
     with exporting_to(path) as open_file:
 
         def opened(suffix: str) -> BinaryIO:
@@ -146,7 +144,7 @@ def find_pattern(model: Trainable, job: FindPattern, save: SaveWeights) -> Patte
                 name: probe.get(name, stored.array).transpose(stored.order)
                 for name, stored in model.tensors.items()
             }
-            for suffix in write_trained(model, contents, path, job.metadata, {}):
+            for suffix in write_trained(model, contents, path, job.metadata):
                 written = np.asarray(map_file(destination(path, suffix)).contents)
                 files.setdefault(suffix, []).append(written)
     if any(len(pair) != 2 or len(pair[0]) != len(pair[1]) for pair in files.values()):

@@ -7,7 +7,7 @@ the repr leaves out, and the budget, say which of them will do.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from shohin.compiler.bundles import (
@@ -17,9 +17,10 @@ from shohin.compiler.bundles import (
     InferenceBundle,
     Paging,
     Pattern,
+    SampleAxes,
     TrainingBundle,
 )
-from shohin.losses import Loss, loss_named
+from shohin.losses import Loss, Scores, loss_named
 from shohin.specs import OptimizerSettings, Shape
 
 Answer = TypeVar("Answer")
@@ -114,32 +115,45 @@ class Task:
     seed: int
     clip_norm: float | None = None
     from_scratch: bool = False
+    rows: tuple[int | None, ...] | None = None  # The old row that each of the `classes` keeps.
+    classified: int = 0  # The number of the output that they are for.
+    add_head: str = ""  # Or "pooled", or "positions" for scores at each token or pixel.
+    boost: float = 1.0  # The rate of a new classifier, over that of the other weights.
+    sample_axes: SampleAxes = field(default_factory=SampleAxes)
 
     def as_record(self) -> dict[str, Any]:
         """What decides which tensors are trained. Adapters store these fields by name, so a new
         one needs a default."""
-        unused = ("loss", "optimizer", "clip_norm")
+        unused = ("loss", "optimizer", "clip_norm", "boost")
         record = {name: value for name, value in vars(self).items() if name not in unused}
-        return record | {"loss": self.loss.name}
+        return record | {"sample_axes": astuple(self.sample_axes)}
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> Task:
-        fields: dict[str, Any] = {name: _frozen(value) for name, value in record.items()}
-        return Task(
-            **fields | {"loss": loss_named(record["loss"])}, optimizer=OptimizerSettings("sgd")
-        )
+        """The tensors are named beside it, so any loss and optimiser will do."""
+        fields: dict[str, Any] = {name: with_tuples(value) for name, value in record.items()}
+        fields["sample_axes"] = SampleAxes(*fields.get("sample_axes", ()))
+        return Task(**fields, loss=loss_named("mse"), optimizer=OptimizerSettings("sgd"))
 
 
-def _frozen(value: Any) -> Any:
+def with_tuples(value: Any) -> Any:
     """JSON turns tuples into lists."""
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+
+@dataclass(frozen=True)
+class Examine(Job[tuple[Scores, ...]]):
+    """The outputs that the task's loss takes, for batches of these shapes."""
+
+    task: Task
+    shapes: tuple[Shape, ...]
 
 
 @dataclass(frozen=True)
 class Training(Job[TrainingBundle]):
     """Programs over one state, for batches of these shapes.
 
-    They are "step", "evaluate", "gradients", "run" (the model itself), "calibrate" and "prefix"
+    They are "step", "evaluate", "gradients", "run" (the model itself) and "prefix"
     (the frozen layers). With `after_prefix`, the first two start from the prefix's outputs.
     What is left as None, the compiler chooses: the quickest way that fits the budget.
     """
@@ -148,6 +162,7 @@ class Training(Job[TrainingBundle]):
     shapes: tuple[Shape, ...] | None
     programs: tuple[str, ...] = ()
     after_prefix: bool = False
+    loss: Loss | None = None  # The task's, as it is for these shapes and labels.
     layouts: Layouts | None = field(default=None, repr=False)
     choices: Choices | None = field(default=None, repr=False)
     paging: Paging | None = field(default=None, repr=False)
@@ -191,4 +206,3 @@ class Export(Job[None]):
     metadata: Mapping[str, str]
     path: str
     state: str  # A file of the trained tensors, end to end, as they are stored.
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)

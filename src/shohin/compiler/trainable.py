@@ -2,78 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 
 from shohin import ops
-from shohin.checking import fits_shape
-from shohin.compiler.inference import arguments
 from shohin.compiler.jobs import Layouts, Task
-from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
+from shohin.compiler.samples import Batcher, lower
+from shohin.compiler.surveying import survey
+from shohin.errors import InputError, UnsupportedError
+from shohin.formats import heads
 from shohin.formats.source import Source
-from shohin.ir.composites import BatchNorm
+from shohin.ir.composites import BatchNorm, Softmax
 from shohin.ir.core import Value
-from shohin.ir.dtypes import compute_type, is_float
+from shohin.ir.dtypes import FLOAT32, compute_type, is_float
 from shohin.ir.graphs import Graph
 from shohin.ir.movement import Transpose, inverse_order
-from shohin.ir.shapes import ShapeError
-from shohin.ir.staging import ValueNeeded
-from shohin.runtime.abi import WEIGHTS
+from shohin.losses.base import INPUT, Loss, Scores, first_real
+from shohin.ops.endings import class_axis
+from shohin.ops.quantization import dequantize
+from shohin.runtime.abi import CALL_COUNTER, WEIGHTS
 from shohin.specs import Array, Shape
-from shohin.transforms.autodiff import layers, lora
-from shohin.transforms.batching import batched, is_same_for_fewer, keeps_samples_apart
-from shohin.transforms.simplify import simplify
-
-_GUESSES = (64, 224, 1)  # For free dimensions, which the layers and their layouts don't depend on.
-
-
-def lower(source: Source, shapes: Sequence[Shape], tensors: Mapping[str, Value]) -> Graph:
-    inputs = arguments(source, shapes)
-    state = {name: ops.constant(array) for name, array in source.state.items()}
-    try:
-        return Graph(tuple(inputs), tuple(source.lower(inputs, {**state, **tensors}).outputs))
-    except ValueNeeded as needed:
-        raise UnsupportedError(f"cannot train: {needed}") from None
-
-
-def any_shapes(source: Source, given: Sequence[Shape] | None) -> list[tuple[Shape, ...]]:
-    """Shapes that the model may take, the likeliest first: its own, with free extents filled."""
-    specs = source.inputs
-    if given is not None:
-        pairs = zip(specs, given, strict=True)
-        filled = tuple(_filled(spec.shape, shape) if spec.shape else shape for spec, shape in pairs)
-        return list(dict.fromkeys([filled, _for_one_sample(filled)]))
-    if unknown := [spec.name for spec in specs if spec.shape is None]:
-        raise InputError(f"input {unknown[0]!r} has no stated shape: pass shapes=, or some data")
-    guesses = [tuple(_filled(each.shape or (), (1, *[n] * 64)) for each in specs) for n in _GUESSES]
-    return list(dict.fromkeys(guesses))
-
-
-def _for_one_sample(shapes: Sequence[Shape]) -> tuple[Shape, ...]:
-    return tuple(shape and (1, *shape[1:]) for shape in shapes)
-
-
-def _filled(stated: Sequence[int | str | None], free: Shape) -> Shape:
-    return tuple(n if isinstance(n, int) else free[axis] for axis, n in enumerate(stated))
-
-
-def survey(source: Source, shapes: Sequence[Shape] | None) -> tuple[Graph, list[layers.Layer]]:
-    """The graph with a variable for each parameter, at any shapes that work, and its layers."""
-    tensors = {n: ops.variable(n, t.shape, t.dtype) for n, t in source.parameter_types.items()}
-    failures = []
-    for attempt in any_shapes(source, shapes):
-        try:
-            graph = simplify(lower(source, attempt, tensors))
-        except ShapeError as error:
-            failures.append(f"the model cannot train on {_listed(attempt)}: {error}")
-        else:
-            return graph, layers.find_layers(graph, tensors)
-    raise InputError(failures[0] + ("" if shapes else "; pass shapes=, or some data"))
+from shohin.transforms.autodiff import classifiers, layers, lora, rounding
+from shohin.transforms.autodiff.modes import respelled
 
 
 @dataclass(frozen=True)
@@ -82,7 +35,7 @@ class Stored:
 
     array: Array
     order: Shape
-    is_statistic: bool = False
+    is_statistic: bool = False  # It follows the data, and has no gradient.
 
     @property
     def contents(self) -> Array:
@@ -93,145 +46,232 @@ class Stored:
         return ops.variable(WEIGHTS + name, shape, compute_type(self.array.dtype))
 
 
+def _quoted(names: Collection[str]) -> str:
+    return " and ".join(map(repr, names))
+
+
 class Trainable:
     def __init__(
         self, source: Source, task: Task, shapes: Sequence[Shape] | None, layouts: Layouts | None
     ) -> None:
-        self.task = task
-        self.output = task.loss.output(source.outputs)
+        self.task, self.warnings = task, list[str]()
         # A stored state decides what trains, in case this release would choose otherwise.
-        fixed = dict(layouts or {})
-        named = {*fixed, *map(lora.adapted_name, fixed)} or set(layers.patterns_of(task.train))
-        source = source.initialized(task.seed, task.from_scratch).training_also(named)
-        random = np.random.default_rng(task.seed)
-        graph, found = survey(source, shapes)
-        head: list[str] = []
-        if task.classes is not None:
-            classifier = layers.find_classifier(graph, found)
-            source = _with_classes(source, classifier, task.classes, random).training_also(named)
-            graph, found = survey(source, shapes)
-            head = [classifier.weight, *classifier.vectors]
-        self.source, self._graph, self._layers = source, graph, found
-        self.shapes = [value.shape for value in graph.inputs]  # Some that the model takes.
-        picked = set(fixed) or {*layers.select(task.train, graph, found, source.parameters), *head}
-        variables = layers.variables_of(graph)
-        self.tensors: dict[str, Stored] = {}
-        for name in (name for name in source.parameters if name in picked):
-            array = source.parameters[name]
-            users = graph.users[variables[name]] if name in variables else []
+        self._fixed = fixed = dict(layouts or {})
+        self._named = {*fixed, *map(lora.adapted_name, fixed)} or {*layers.patterns_of(task.train)}
+        self._random = np.random.default_rng(task.seed)
+        deployed = source.out_of_training_mode()
+        if deployed is not source:
+            self.warnings.append(
+                "the model was saved in training mode; evaluation and the export leave it, so "
+                "they have no dropout and use the stored statistics"
+            )
+        self._look_at(deployed.initialized(task.seed, task.from_scratch), shapes)
+        self.head: list[str] = []  # The tensors of a new classifier.
+        if task.add_head:
+            self._add_head(shapes)
+        elif task.classes is not None:
+            self._replace_classifier(task.classes, shapes)
+        self.shapes = [value.shape for value in self._graph.inputs]  # Some that the model takes.
+        self.ties: dict[str, layers.Tie] = {}
+        self.tensors = self._stored(self._choose())
+        self._add_adapters()
+        if not self.tensors:
+            raise InputError(f"train={task.train!r} leaves no weights of this model to train")
+        self._add_statistics()
+        if CALL_COUNTER in layers.variables_of(self._graph):
+            self.warnings.append(
+                "the model draws random numbers, as dropout in training mode does; evaluation "
+                "and the export will draw them too"
+            )
+
+    def _look_at(self, source: Source, shapes: Sequence[Shape] | None) -> None:
+        self.source = source.training_also(self._named)
+        self._graph, self._layers = survey(self.source, shapes, self.task.sample_axes)
+
+    def _scored(self) -> Graph:
+        """The part of the surveyed graph that the loss sees."""
+        numbers = self.task.loss.outputs(self.source.outputs).values()
+        outputs = [self._graph.outputs[number] for number in numbers if number != INPUT]
+        return Graph(self._graph.inputs, tuple(outputs))
+
+    # New classifiers.
+
+    def _replace_classifier(self, classes: int, shapes: Sequence[Shape] | None) -> None:
+        output = self._graph.outputs[self.task.classified]
+        found = classifiers.find_classifier(Graph(self._graph.inputs, (output,)), self._layers)
+        rows = self.task.rows or (None,) * classes
+        fresh = classifiers.with_rows(found, self.source.parameters, rows, self._random)
+        self._look_at(self.source.with_tensors(fresh), shapes)
+        self.head = list(fresh)
+
+    def _add_head(self, shapes: Sequence[Shape] | None) -> None:
+        if (classes := self.task.classes) is None:
+            raise InputError("add_head needs the number of classes: give classes=, or call fit")
+        number = first_real(self.source.outputs)
+        output, name = self._graph.outputs[number], self.source.outputs[number].name
+        if output.rank < 2 or not is_float(output.dtype) or isinstance(output.operation, Softmax):
+            raise InputError(f"add_head needs features, which output {name!r} does not give")
+        axis, pools = class_axis(output)[0] or output.rank - 1, self.task.add_head == "pooled"
+        masks = [
+            position
+            for position, spec in enumerate(self.source.inputs)
+            if "mask" in spec.name.lower()
+            and (output.rank, axis, pools) == (3, 2, True)
+            and self._graph.inputs[position].shape == output.shape[:2]
+        ]
+        if self.task.sample_axes.of_output(number):
+            raise UnsupportedError(f"cannot add a head to {name!r}, which has time before samples")
+        features, before = output.shape[axis], set(self.source.parameters)
+        weight = classifiers.drawn((classes, features), features, self._random).astype(np.float32)
+        mask, bias = masks[0] if masks else None, np.zeros(classes, np.float32)
+        head = heads.Head(number, output.rank, axis, pools, mask, weight, bias)
+        self._look_at(self.source.with_head(head), shapes)
+        self.head = [name for name in self.source.parameters if name not in before]
+
+    # What trains.
+
+    def _choose(self) -> set[str]:
+        parameters, graph = self.source.parameters, self._graph
+        picked = set(self._fixed) or {
+            *layers.select(self.task.train, self._scored(), self._layers, parameters),
+            *self.head,
+        }
+        unasked = picked - self._named
+        picked -= set(layers.masks(graph, parameters, unasked))
+        if kept := [
+            name for name in layers.input_statistics(graph, self._layers) if name in unasked
+        ]:
+            picked -= set(kept)
+            self.warnings.append(
+                f"taking {_quoted(kept)} for the input's normalisation, which does not train; "
+                "to train it, give its exact names in train"
+            )
+        shapes = {name: each.shape for name, each in self.source.parameter_types.items()}
+        for name, tie in layers.ties(self._layers, parameters, shapes, picked).items():
+            apart = name in self._fixed or {name, tie.original} <= self._named
+            if not apart and not picked.isdisjoint((name, tie.original)):
+                picked, self.ties[name] = picked - {name} | {tie.original}, tie
+                self.warnings.append(
+                    f"{name!r} is a copy of {tie.original!r}, so they train as one tied weight; "
+                    "to part them, give both exact names in train"
+                )
+        return picked
+
+    def _stored(self, picked: Collection[str]) -> dict[str, Stored]:
+        variables, found = layers.variables_of(self._graph), {}
+        for name in (name for name in self.source.parameters if name in picked):
+            array = self.source.parameters[name]
+            users = self._graph.users[variables[name]] if name in variables else []
             uses = {node.operation for node in users}
             use = uses.pop() if len(uses) == 1 else None
             order = use.order if isinstance(use, Transpose) else tuple(range(array.ndim))
-            self.tensors[name] = Stored(array, fixed.get(name, order))
-        rank = layers.lora_rank(task.train)
-        adapters = lora.find_adapters(graph, found) if rank else {}
+            found[name] = Stored(array, self._fixed.get(name, order))
+        return found
+
+    def _add_adapters(self) -> None:
+        rank = layers.lora_rank(self.task.train)
+        plain = lora.find_adapters(self._graph, self._layers) if rank else {}
+        rounded = rounding.find_adapters(self._graph, self._layers) if rank else {}
         self.adapters = {
             name: adapter
-            for name, adapter in adapters.items()
-            if name not in picked and (not fixed or name in named)
+            for name, adapter in (plain | rounded).items()
+            if name not in self.tensors and (not self._fixed or name in self._named)
         }
+        self._merged = rounded.keys() & self.adapters.keys()  # Added to the weights, and rounded.
         for name, adapter in self.adapters.items():
-            factors = lora.initial_factors(adapter, rank, random)
+            factors = lora.initial_factors(adapter, rank, self._random)
             self.tensors |= zip(
                 lora.adapter_names(name), (Stored(a, (0, 1)) for a in factors), strict=True
             )
-        if not self.tensors:
-            raise InputError(f"train={task.train!r} leaves no weights of this model to train")
-        if task.batch_norm:
-            if not any(isinstance(node.operation, BatchNorm) for node in graph.nodes):
+
+    def _add_statistics(self) -> None:
+        if self.task.batch_norm:
+            if not any(isinstance(node.operation, BatchNorm) for node in self._graph.nodes):
                 raise InputError(
                     'batch_norm="train" needs batch normalisation layers, and this model has none: '
                     "its exporter may have folded them into the convolutions"
                 )
-            for name, array in source.statistics.items():
+            for name, array in self.source.statistics.items():
                 self.tensors[name] = Stored(array, tuple(range(array.ndim)), is_statistic=True)
+        start = Stored(np.zeros(2, np.float32), (0,), is_statistic=True)
+        ranges = [name for name in self.source.ranges if not self._fixed or name in self._fixed]
+        self.tensors |= dict.fromkeys(ranges, start)
         self.variables = {name: stored.variable(name) for name, stored in self.tensors.items()}
+        if ranges and not self._fixed:
+            graph = lower(self.source, self.shapes, self.stand_ins(), self.task.sample_axes)
+            growing = rounding.trained_ranges(graph)
+            for name in (name for name in ranges if WEIGHTS + name not in growing):
+                del self.tensors[name], self.variables[name]
 
     @property
     def weights(self) -> dict[str, Value]:
         return {n: value for n, value in self.variables.items() if not self.tensors[n].is_statistic}
 
-    @cached_property
-    def classes(self) -> int | None:
-        return classes_of(self._graph, self._layers)
+    # Graphs.
+
+    def _factors(self, name: str) -> list[Value]:
+        return [self.variables[each] for each in lora.adapter_names(name)]
 
     def stand_ins(self) -> dict[str, Value]:
         """What the reader is given in place of the file's tensors."""
-        source, found = self.source, {}
+        factors, found = {each for n in self.adapters for each in lora.adapter_names(n)}, {}
         for name, stored in self.tensors.items():
-            if name in source.parameters or name in source.statistics:
+            if name not in factors:
                 in_file_layout = ops.transpose(self.variables[name], inverse_order(stored.order))
                 found[name] = ops.cast(in_file_layout, stored.array.dtype)
-        return found | {name: adapter.weight for name, adapter in self.adapters.items()}
+        for name, tie in self.ties.items():
+            found[name] = ops.transpose(found[tie.original], tie.order)
+        for name, adapter in self.adapters.items():
+            found[name] = adapter.weight
+            if name in self._merged:
+                frozen = ops.constant(self.source.parameters[name])
+                found[name] = frozen + rounding.low_rank_change(adapter, *self._factors(name))
+        return found
 
     def adapted(self, graph: Graph) -> Graph:
-        graph = simplify(graph)
-        if not self.adapters:
-            return graph
-        factors = {
-            n: [self.variables[each] for each in lora.adapter_names(n)] for n in self.adapters
-        }
-        return lora.with_adapters(graph, factors, self.source.parameters)
+        """A graph that was lowered from `stand_ins`, made ready to differentiate."""
+        graph = respelled(rounding.with_soft_integers(graph))
+        factors = {name: self._factors(name) for name in self.adapters if name not in self._merged}
+        return lora.with_adapters(graph, factors, self.source.parameters) if factors else graph
 
-    def _lowered(self, shapes: Sequence[Shape]) -> Graph:
-        graph = lower(self.source, shapes, self.stand_ins())
-        output = graph.outputs[self.output]
-        if not is_float(output.dtype):
-            name = self.source.outputs[self.output].name
-            raise UnsupportedError(
-                f"cannot train on output {name!r}: it is {output.dtype}, not float"
-            )
-        return self.adapted(Graph(graph.inputs, (output,)))
+    def _lowered(self, loss: Loss, shapes: Sequence[Shape]) -> Graph:
+        graph = lower(self.source, shapes, self.stand_ins(), self.task.sample_axes)
+        numbers = loss.outputs(self.source.outputs).values()
+        outputs = [self._real(graph, number) for number in numbers]
+        for name, output in zip(loss.outputs(self.source.outputs), outputs, strict=True):
+            if loss.by_sample and not is_float(output.dtype):
+                raise UnsupportedError(
+                    f"cannot train on output {name!r}: it is {output.dtype}, not float"
+                )
+        return self.adapted(Graph(graph.inputs, tuple(outputs)))
 
-    def forward(self, shapes: Sequence[Shape]) -> tuple[Graph, bool]:
-        """The graph of the loss's output as [samples, ...], and whether it keeps samples apart."""
-        specs = self.source.inputs
+    def _real(self, graph: Graph, number: int) -> Value:
+        """An output or the first input, as real numbers if it is quantised."""
+        value = graph.inputs[0] if number == INPUT else graph.outputs[number]
+        coding = (
+            self.source.inputs[0] if number == INPUT else self.source.outputs[number]
+        ).quantization
+        if coding is not None and not is_float(value.dtype) and len(coding.scale) == 1:
+            return dequantize(value, coding.scale[0], coding.zero_point[0])
+        return ops.cast(value, FLOAT32) if number == INPUT else value
+
+    def batcher(self, loss: Loss) -> Batcher:
+        specs = self.task.sample_axes.first_in(self.source.inputs)
+        return Batcher(specs, partial(self._lowered, loss))
+
+    def forward(self, loss: Loss, shapes: Sequence[Shape]) -> tuple[Graph, list[Scores], bool]:
+        """The graph of the loss's scores, what they are, and whether it keeps samples apart."""
+        graph, apart = self.batcher(loss).forward(shapes)
         size = shapes[0][0] if shapes and shapes[0] else 1
-        alike = all(shape[:1] == (size,) for shape in shapes)
-        stated = all(map(fits_shape, specs, shapes))
-        if shapes and alike and all(spec.shape and spec.shape[0] == 1 for spec in specs):
-            return self._one_at_a_time(shapes), True
-        try:
-            graph = self._lowered(shapes)
-        except ModelError as error:
-            # Some files state a free batch, and yet have a batch of one written into them.
-            with contextlib.suppress(ModelError):
-                if alike and size > 1:
-                    return self._one_at_a_time(shapes), True
-            raise InputError(f"the model cannot train on {_listed(shapes)}: {error}") from None
-        apart = alike and size > 1 and keeps_samples_apart(graph, size)
-        if not stated and not apart and size > 1:
-            raise InputError(
-                f"the model cannot train on {_listed(shapes)}: it mixes the samples of a batch, so "
-                f"it takes only {', '.join(map(str, specs))}"
-            )
-        (output,) = graph.outputs
-        if output.rank < 2:
-            output = ops.reshape(output, (size, 1) if output.shape == (size,) else (1, -1))
-        return Graph(graph.inputs, (output,)), apart
-
-    def is_divisible(self, shapes: Sequence[Shape]) -> bool:
-        """Whether micro-batches give what a whole batch of samples that are kept apart does."""
-        if all(spec.shape and spec.shape[0] == 1 for spec in self.source.inputs):
-            return True
-        try:
-            single = self._lowered(_for_one_sample(shapes))
-        except ModelError:
-            return False
-        try:
-            return is_same_for_fewer(self._lowered(shapes), single)
-        except ModelError:
-            return True  # So `forward` batches the graph for one sample.
-
-    def _one_at_a_time(self, shapes: Sequence[Shape]) -> Graph:
-        """The graph for one sample, batched."""
-        single, size = self._lowered(_for_one_sample(shapes)), shapes[0][0]
-        inputs, output = single.inputs, ops.expand_axis(single.outputs[0], 0)
-        if size > 1:
-            inputs = tuple(ops.argument((size, *each.shape[1:]), each.dtype) for each in inputs)
-            (output,) = batched(single, [ops.expand_axis(each, 1) for each in inputs], size)
-        rest = output.shape[2:] if output.shape[1:2] == (1,) else output.shape[1:]
-        return simplify(Graph(inputs, (ops.reshape(output, (size, *(rest or (1,)))),)))
+        outputs = {}
+        for name, output in zip(loss.outputs(self.source.outputs), graph.outputs, strict=True):
+            if loss.by_sample and output.rank < 2:
+                output = ops.reshape(output, (size, 1) if output.shape == (size,) else (1, -1))
+            outputs[name] = output
+        if loss.by_sample and len({each.shape[0] for each in outputs.values()}) > 1:
+            raise InputError(f"the outputs {_quoted(outputs)} do not each have a row for a sample")
+        scores, found = zip(*loss.examine(outputs), strict=True)
+        return Graph(graph.inputs, scores), list(found), apart
 
     def with_contents(self, contents: Mapping[str, Array]) -> Source:
         """The model with these trained tensors, which are laid out as the store has them."""
@@ -241,34 +281,9 @@ class Trainable:
             .astype(stored.array.dtype, copy=False)
             for name, stored in self.tensors.items()
         }
+        for name, tie in self.ties.items():
+            arrays[name] = arrays[tie.original].transpose(tie.order)
         for name, adapter in self.adapters.items():
             factors = [arrays.pop(each) for each in lora.adapter_names(name)]
             arrays[name] = adapter.merged(self.source.parameters[name], *factors)
         return self.source.with_tensors(arrays)
-
-
-def _listed(shapes: Sequence[Shape]) -> str:
-    return "inputs of shape " + ", ".join(str(list(shape)) for shape in shapes)
-
-
-def classes_of(graph: Graph, found: Sequence[layers.Layer]) -> int | None:
-    try:
-        return layers.find_classifier(graph, found).classes
-    except ShohinError:
-        return None
-
-
-def _with_classes(
-    source: Source, classifier: layers.Classifier, classes: int, random: np.random.Generator
-) -> Source:
-    """A new classifier, drawn as PyTorch draws a linear layer's weights."""
-    old = source.parameters[classifier.weight]
-    shape = [classes if axis == classifier.axis else n for axis, n in enumerate(old.shape)]
-    bound = 1 / math.sqrt(old.size // classifier.classes)
-    fresh = {classifier.weight: random.uniform(-bound, bound, shape).astype(old.dtype)}
-    for name in classifier.vectors:
-        vector = source.parameters[name]
-        long_axis = vector.shape.index(classifier.classes) if vector.ndim else 0
-        shape = [classes if axis == long_axis else n for axis, n in enumerate(vector.shape or (1,))]
-        fresh[name] = np.full(shape, name not in classifier.biases, vector.dtype)
-    return source.with_tensors(fresh)

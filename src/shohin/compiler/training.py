@@ -15,7 +15,7 @@ from shohin.compiler.bundles import (
     Trained,
     TrainingBundle,
 )
-from shohin.compiler.drafts import Draft, calibration_values, examine, parts_of
+from shohin.compiler.drafts import Draft, examine, parts_of
 from shohin.compiler.jobs import Budget, Training
 from shohin.compiler.pipeline import Planned
 from shohin.compiler.search import Candidate, Search, refusal
@@ -47,7 +47,6 @@ def training_bundle(
             for name, stored in model.tensors.items()
         },
         moments=tuple(optimizers.moment_prefixes(job.task.optimizer)),
-        needs_calibration=bool(calibration_values(model, model.shapes)[1]),
         choices=job.choices or Choices(),
         paging=job.paging or Paging.NOTHING,
     )
@@ -61,8 +60,7 @@ class _Programs:
         assert job.shapes is not None
         self._model, self._job, self._tools, self._bundle = model, job, tools, bundle
         self._shapes = job.shapes
-        takes_batches = not {"run", "calibrate"}.issuperset(job.programs)
-        self._behaviour = examine(model, job.shapes) if takes_batches else None
+        self._behaviour = None if job.programs == ("run",) else examine(model, job)
         self._latest: dict[tuple[str, Choices], Draft | None] = {}
         self._sizes = {
             prefix + name: tensor.size * tensor.dtype.itemsize

@@ -39,6 +39,11 @@ def _read(path: Path) -> _Saved:
             weights[name] = array.reshape(shape).transpose(np.argsort(trained["order"])).copy()
         settings = {name: manifest["trainer"][name] for name in _SETTINGS}
         settings["from_scratch"] = manifest["trainer"].get("from_scratch", False)
+        settings["add_head"] = manifest["trainer"].get("add_head", False)
+        if settings["loss"].startswith("function:"):  # It has no part in the weights' layouts.
+            settings["loss"] = "mse"
+        elif "=" in settings["loss"] and not settings["loss"].startswith("output:"):
+            settings["loss"] = dict(part.rsplit("=", 1) for part in settings["loss"].split(","))
         orders = {name: tuple(each["order"]) for name, each in manifest["trained"].items()}
         return _Saved(manifest["model"], settings, weights, orders)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -51,7 +56,7 @@ def read_weights(state: str | os.PathLike[str]) -> dict[str, Array]:
 
 
 def collect(model: Path, state: Path, output: Path, data: Any, normalize: str | None) -> None:
-    """Write the model with the device's weights. A quantised one is calibrated on `data`."""
+    """Write the model with the device's weights. `data` shows what the export should record."""
     saved = _read(state)
     described(handle := ModelHandle(model), with_classes=True)
     if saved.model != handle.digest():
@@ -64,8 +69,6 @@ def collect(model: Path, state: Path, output: Path, data: Any, normalize: str | 
         feeding = session.feeding
         if data is None:
             session.ready(*feeding.stated_batch(pictures=False))
-            if session.state.needs_calibration:
-                raise InputError(f"{model} is quantised, so it needs --data to be calibrated on")
         trainer.set_weights(saved.weights)
         if data is not None:
             examples = feeding.evaluation_data(data)

@@ -12,7 +12,7 @@ from shohin.compiler.client import compile
 from shohin.compiler.jobs import Budget, Training
 from shohin.deploy.inference import fixed_shape, initial_state
 from shohin.deploy.layout import Deployment, Entry, Layout, TrainingEntry
-from shohin.errors import MemoryBudgetError
+from shohin.errors import MemoryBudgetError, UnsupportedError
 from shohin.runtime.abi import WEIGHTS
 from shohin.sizes import MEBIBYTE, format_size
 from shohin.specs import Shape, TensorSpec, dtype_named
@@ -38,13 +38,21 @@ def run_shape(spec: TensorSpec, options: Options, batch: Shape) -> Shape:
 def _layout(session: Session, target: Target, job: Training, bundle: TrainingBundle) -> Layout:
     description, options = session.description, session.options
     assert job.shapes is not None and bundle.behaviour is not None
+    if any(description.sample_axes.inputs):
+        raise UnsupportedError("a model that has time before its samples cannot train in C")
     pairs = list(zip(description.inputs, job.shapes, strict=True))
     shapes = tuple(run_shape(spec, options, shape) for spec, shape in pairs)
     forward = compile(session.model, job.like(bundle, "run", shapes=shapes), target)
-    run = Entry(forward.programs["run"], description.inputs, description.outputs)
+    outputs = description.outputs
+    if options.add_head:
+        (port,) = forward.programs["run"].outputs
+        outputs = (TensorSpec(port.name, port.shape, dtype_named(port.dtype)),)
+    run = Entry(forward.programs["run"], description.inputs, outputs)
     program, inputs = bundle.programs["step"], [replace(spec, shape=n) for spec, n in pairs]
     inputs += [
-        TensorSpec(port.name, bundle.behaviour.scores.shape, dtype_named(port.dtype))
+        TensorSpec(
+            port.name, (port.shape[0] * port.shape[1], *port.shape[2:]), dtype_named(port.dtype)
+        )
         for port in program.ports("label")
     ]
     fewest = 1 if bundle.behaviour.separable else options.batch_size
@@ -59,8 +67,9 @@ def _layout(session: Session, target: Target, job: Training, bundle: TrainingBun
         "model": session.model.digest(),
         "trainer": {
             "loss": options.loss.name,
+            "add_head": options.add_head,
             "train": options.train,
-            "classes": options.classes,
+            "classes": session.task.classes,
             "batch_size": options.batch_size,
             "batch_norm": options.batch_norm,
             "seed": options.seed,
@@ -76,8 +85,8 @@ def _layout(session: Session, target: Target, job: Training, bundle: TrainingBun
 
 
 def step_job(session: Session, threads: int) -> Training:
-    shapes = tuple(_batch_shape(spec, session.options) for spec in session.description.inputs)
-    return Training(session.task, shapes, ("step",), threads=threads)
+    shapes = tuple(_batch_shape(spec, session.options) for spec in session.description.batch_inputs)
+    return Training(session.task, shapes, ("step",), loss=session.loss_for(shapes), threads=threads)
 
 
 def deploy_training(session: Session, target: Target, threads: int) -> Layout:

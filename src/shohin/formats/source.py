@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import copy
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from shohin.errors import InputError, ModelError, UnsupportedError
+from shohin.formats.heads import Head
 from shohin.ir.core import TensorType, Value, origin
 from shohin.runtime.limits import out_of_memory
 from shohin.specs import Array, Boundary, DType, TensorSpec, TrainingSettings
@@ -64,6 +67,7 @@ class Source(ABC):
     parameters: Mapping[str, Array]  # The float weights that can be trained, in order of use.
     buffers: Mapping[str, Array] = {}  # Used as weights are, but they train only when named.
     statistics: Mapping[str, Array] = {}  # Batch normalisation's means and variances.
+    ranges: Sequence[str] = ()  # The states that let quantised activations grow: see `ops.grids`.
     state: Mapping[str, Array] = {}  # Tensors that persist between calls, as they start.
     # The types of those whose shape changes. `lower` is given one only once it has been updated.
     growing: Mapping[str, DType] = {}
@@ -106,12 +110,24 @@ class Source(ABC):
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         """Write the model in its own format, with these metadata entries added or replaced."""
 
+    def with_head(self, head: Head) -> Source:
+        """The model with a new classifier."""
+        raise UnsupportedError(f"cannot add a head to {self.format}: add the layer to the file")
+
+    def out_of_training_mode(self) -> Source:
+        """The model as it should be deployed, if it was saved with dropout or the like at work."""
+        return self
+
     def training_also(self, names: Container[str]) -> Source:
         """The model with these of its buffers among its parameters."""
-        if not (chosen := {name: each for name, each in self.buffers.items() if name in names}):
+        if not (chosen := {name: self.buffers[name] for name in self.buffers if name in names}):
             return self
         source = copy.copy(self)
-        source.parameters = {**chosen, **self.parameters}
+        both = ChainMap(chosen, cast("dict[str, Array]", self.parameters))
+        types = {n: TensorType(a.shape, a.dtype) for n, a in chosen.items()} | {
+            **self.parameter_types
+        }
+        source.parameters = LazyArrays({n: partial(both.__getitem__, n) for n in types}, types)
         return source
 
     def initialized(self, seed: int, from_scratch: bool) -> Source:
@@ -122,16 +138,6 @@ class Source(ABC):
 
     def destined_for(self, path: Path) -> Source:
         """The model as `write` should put it at `path`, for files that name their companions."""
-        return self
-
-    def calibration_values(
-        self, inputs: Sequence[Value], tensors: Mapping[str, Value]
-    ) -> Mapping[str, Value]:
-        """For a quantised model: the float tensors whose ranges `write` needs, by name."""
-        return {}
-
-    def with_ranges(self, ranges: Mapping[str, tuple[float, float]]) -> Source:
-        """The model with the lowest and highest value seen for each of `calibration_values`."""
         return self
 
 

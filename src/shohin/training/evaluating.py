@@ -21,25 +21,26 @@ def evaluate(
     proceed: Callable[[int], bool] = lambda done: True,
 ) -> Evaluation | None:
     """None if `proceed`, asked after each batch with the samples done so far, says no."""
-    loss, correct, count, done = 0.0, None, 0, 0
+    loss, weight, correct, count, done = 0.0, 0.0, None, 0.0, 0
     confusion: Counter[tuple[int, int]] = Counter()
     full_batch = session.feeding.batch_of(examples)
     for batch in examples.batches(session.options.batch_size, buffers):
         with session.lock:
             session.ready(*full_batch)
             measured = session.evaluate(batch.inputs, batch.labels)
-        loss += measured.loss * measured.count
+        loss += measured.loss * measured.weight
+        weight += measured.weight
         count += measured.count
         if measured.correct is not None:
             correct = (correct or 0) + measured.correct
-        confusion.update(_pairs(*classes_of(measured, batch.labels)))
+        confusion.update(_pairs(*classes_of(measured)))
         done += len(batch.indices)
         if not proceed(done):
             return None
     tally, names = Tally.of(confusion), session.feeding.class_names
     return Evaluation(
-        loss=loss / count,
-        accuracy=None if correct is None else correct / count,
+        loss=loss / (weight or 1),
+        accuracy=correct / count if correct is not None and count else None,
         samples=len(examples),
         confusion=dict(confusion),
         recall=tally.recall(names),

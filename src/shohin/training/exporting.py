@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
-from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -23,20 +21,17 @@ from shohin.tensorfile import ADAPTER
 from shohin.training.session import Session
 from shohin.training.state import State
 
-Ranges = dict[str, tuple[float, float]]
-
 
 def metadata_of(session: Session) -> dict[str, str]:
     if session.stored_metadata and session.feeding.trained_on is None:
         return session.stored_metadata
-    absorbed = session.main.behaviour.scores.absorbed if session.main else None
-    return session.feeding.usage(absorbed).as_metadata()
+    return session.feeding.usage(
+        session.main.behaviour.scores if session.main else None
+    ).as_metadata()
 
 
 def pattern_for(session: Session, suffix: str) -> Pattern:
     state = session.state
-    if state.needs_calibration:
-        return Pattern()
     job = FindPattern(session.task, session.shapes, state.layouts, metadata_of(session), suffix)
     return session.compile(job)
 
@@ -48,14 +43,13 @@ def export(session: Session, path: Path) -> None:
         session.unload()
         _follow(pattern, state, path)
         return
-    ranges = _ranges(session)
     session.unload()
     try:  # The tensors go by way of a file, as the compiler may be another process.
         with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".part") as file:
             file.writelines(state.pieces(state.trained_names))
             file.flush()
             what = session.task, session.shapes, state.layouts, metadata_of(session)
-            session.compile(Export(*what, str(path.absolute()), file.name, ranges))
+            session.compile(Export(*what, str(path.absolute()), file.name))
     except OSError as error:
         raise InputError(f"cannot export by way of {cache_folder()}: {error.strerror}") from None
 
@@ -68,7 +62,6 @@ def export_adapter(session: Session, path: Path) -> None:
         "shapes": session.shapes,
         "orders": state.layouts,
         "metadata": metadata_of(session),
-        "ranges": _ranges(session),
     }
     with exporting_to(path) as open_file:
         tensorfile.write(open_file(""), _ByFileName(state), list(state.tensors), record, ADAPTER)
@@ -80,14 +73,6 @@ class _ByFileName:
 
     def tensor(self, name: str) -> AbstractContextManager[Array]:
         return self._state.tensor(WEIGHTS + name)
-
-
-def _ranges(session: Session) -> Ranges:
-    if not session.state.needs_calibration:
-        return {}
-    if (batches := session.feeding.calibration_batches()) is None:
-        raise InputError("a quantised model is calibrated on its training data: train first")
-    return calibrate(session, batches)
 
 
 def _follow(pattern: Pattern, state: State, path: Path) -> None:
@@ -104,25 +89,3 @@ def _follow(pattern: Pattern, state: State, path: Path) -> None:
                     for start in range(0, len(rows), count):
                         part = rows[start : start + count].astype(dtype_named(piece[1]), "C")
                         file.write(part.tobytes())
-
-
-def calibrate(session: Session, batches: Iterable[Sequence[Array]]) -> Ranges:
-    """The lowest and highest value of each tensor that a quantised export must scale."""
-    main = session.main
-    assert main is not None
-    shapes = tuple(
-        (spec.shape[0] if spec.shape and isinstance(spec.shape[0], int) else 1, *shape[1:])
-        for spec, shape in zip(session.description.inputs, main.shapes, strict=True)
-    )
-    bundle = session.compile(main.job.like(main.bundle, "calibrate", shapes=shapes))
-    executable = session.executable(bundle, "calibrate")
-    ranges: Ranges = {}
-    for batch in batches:
-        for first in range(0, len(batch[0]), shapes[0][0]):
-            for port, array in zip(executable.inputs, batch, strict=True):
-                port[...] = np.resize(array[first : first + len(port)], port.shape)
-            session.run(executable)
-            for name, (low, high) in executable.ports("output").items():
-                seen = ranges.get(name, (math.inf, -math.inf))
-                ranges[name] = min(seen[0], float(low)), max(seen[1], float(high))
-    return ranges

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -17,10 +15,10 @@ from shohin.data.batches import batch_shapes
 from shohin.data.examples import BatchBuffers, Examples, loading_bytes
 from shohin.data.inputs import Feed
 from shohin.data.loading import Loader
-from shohin.data.order import Shuffle
 from shohin.data.records import Records
 from shohin.data.splitting import split
 from shohin.errors import InputError
+from shohin.losses import Scores
 from shohin.specs import Array, Shape
 from shohin.training.metadata import Usage
 from shohin.training.options import Options
@@ -32,8 +30,6 @@ Callback: TypeAlias = Callable[[Event], object]
 
 _log = logging.getLogger("shohin")
 _DECODERS_BYTES = 3 << 20  # What stays resident once real files have been listed and decoded.
-_CALIBRATION_SAMPLES = 128
-_CALIBRATION_STEPS = 4  # Without a data set, copies of this many recent batches are kept.
 
 
 class Feeding:
@@ -42,12 +38,13 @@ class Feeding:
         recorded, own = Usage.from_metadata(description.metadata), description.training
         self.targets = Targets(description, options, recorded)
         self.loader = Loader(
-            description.inputs,
+            description.batch_inputs,
             options.shapes,
             recorded.preparation.with_options(
                 options.normalize, options.features, options.tokenizer
             ),
             label_columns=options.label_columns,
+            ignore=self.targets.ignored,
             budget=options.memory,
             raw=own is not None and own.training_data is not None,
         )
@@ -57,7 +54,6 @@ class Feeding:
         self.buffers = BatchBuffers()
         self.trained_on: Examples | None = None
         self.validated_on: Examples | None = None
-        self._recent: deque[list[Array]] = deque(maxlen=_CALIBRATION_STEPS)
 
     @property
     def feeds(self) -> list[Feed]:
@@ -83,6 +79,7 @@ class Feeding:
         if any(part.pictures for part in parts):
             images.load_decoders()
         varied = bool(self.options.augment)
+        self.targets.expect(examples.labels_like(1))
         return self._batched(examples.shapes), max(
             part.loading_bytes(size, varied) for part in parts
         )
@@ -106,7 +103,7 @@ class Feeding:
     def given_shapes(self) -> tuple[Shape, ...] | None:
         """The user's, if they leave no extent free but the batch's."""
         given, shapes = self.options.shapes, []
-        for spec in self.description.inputs if given else ():
+        for spec in self.description.batch_inputs if given else ():
             stated = given.get(spec.name, spec.shape)
             if stated is None or not all(isinstance(extent, int) for extent in stated[1:]):
                 return None
@@ -123,20 +120,31 @@ class Feeding:
         if fraction is not None and not 0 <= fraction < 1:
             raise InputError(f"validation is {validation!r}; expected a fraction below 1, or data")
         more = False if fraction is not None else True if validation is None else validation
-        records, held = self.loader.open(data, self.targets.outputs(), more)
+        records, held = self.loader.open(
+            self._laid_out(data), self.targets.outputs(), self._laid_out(more)
+        )
         if self.options.label_columns and not records.is_table:
             raise InputError(f"label_column is for tables, and {records.name} is not one")
         self.targets.settle(records, True, self.changed, self.shared)
         training = self._examples(records, callback)
         self._check_options(training)
+        validating = None if held is None else self._examples(held, callback)
         if fraction:
-            return split(training, fraction, self.options.seed, by_class)
-        return training, None if held is None else self._examples(held, callback)
+            training, validating = split(training, fraction, self.options.seed, by_class)
+        self.targets.note(training, training=True)
+        return training, validating
+
+    def _laid_out(self, data: Any) -> Any:
+        """A pair of arrays is as the model has them. Files and data sets go by sample."""
+        is_pair = isinstance(data, tuple) and len(data) == 2
+        return self.targets.samples_first(*data) if is_pair else data
 
     def evaluation_data(self, data: Any) -> Examples:
-        records = self.loader.open(data, self.targets.outputs())[0]
+        records = self.loader.open(self._laid_out(data), self.targets.outputs())[0]
         self.targets.settle(records, False, self.changed, self.shared)
-        return self._examples(records, None)
+        examples = self._examples(records, None)
+        self.targets.note(examples, training=False)
+        return examples
 
     def note_training(self, examples: Examples, held: Examples | None = None) -> None:
         self.changed = True
@@ -148,10 +156,7 @@ class Feeding:
 
     @property
     def is_weighted(self) -> bool:
-        return getattr(self.options, "class_weights", None) is not None
-
-    def note_calibration(self, inputs: list[Array]) -> None:
-        self._recent.append([array.copy() for array in inputs])
+        return any(getattr(part, "class_weights", None) for part in self.options.loss.parts)
 
     def variations(self, turn: int) -> Callable[[int], Variation] | None:
         """What augmentation does to each sample in this epoch, or in this one of `step`'s steps."""
@@ -163,9 +168,16 @@ class Feeding:
     ) -> tuple[list[Array], Any, list[Shape]]:
         """A caller's own batch, converted, and the shapes to compile for. A step's is augmented."""
         vary = None if step is None else self.variations(step)
+        targets, (x, y) = self.targets, self.targets.samples_first(x, y)
+        if not self.changed:
+            targets.shape_head_for(x, y)
+        targets.check()
         inputs, labels = self.loader.batch(
             x, y, self.targets.outputs(), self.options.loss.name, vary
         )
+        targets.expect(labels)
+        if not targets.loss.by_sample:  # It cannot be padded, so a full batch is of no use.
+            return inputs, labels, [array.shape for array in inputs]
         shapes = batch_shapes(self.feeds, inputs, self.options.batch_size, labels is None)
         return inputs, labels, shapes
 
@@ -174,6 +186,7 @@ class Feeding:
             if callback is not None:
                 callback({"event": "checking", "data": records.name, "done": done, "total": total})
 
+        self.targets.check()
         return self.loader.examples(records, self.targets.outputs(), report)
 
     def _check_options(self, training: Examples) -> None:
@@ -197,18 +210,5 @@ class Feeding:
 
     # The export.
 
-    def usage(self, absorbed: bool | None) -> Usage:
-        """`absorbed` is whether the loss takes the place of a last activation, if that is known."""
-        return Usage(self.loader.preparation, self.targets.answers(absorbed))
-
-    def calibration_batches(self) -> Iterator[list[Array]] | None:
-        return self._calibration() if self.trained_on is not None or self._recent else None
-
-    def _calibration(self) -> Iterator[list[Array]]:
-        yield from self._recent
-        if (examples := self.trained_on) is not None:
-            size = self.options.batch_size
-            order = Shuffle(len(examples), self.options.seed, 0)
-            batches = examples.batches(size, self.buffers, order)
-            for batch in islice(batches, -(-_CALIBRATION_SAMPLES // size)):
-                yield batch.inputs
+    def usage(self, scores: Sequence[Scores] | None) -> Usage:
+        return Usage(self.loader.preparation, self.targets.answers(scores))

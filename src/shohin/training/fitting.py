@@ -38,7 +38,8 @@ class Position:
     sample: int = 0  # In the present epoch's order.
     loss_sum: float = 0.0  # This and the next three are totals for the present epoch.
     correct: float | None = None
-    count: int = 0
+    count: float = 0
+    surplus: float = 0.0  # The weight of `loss_sum`, less `count`.
     seconds: float = 0.0
     epochs: list[Epoch] = field(default_factory=list)
     best: int | None = None  # An epoch's number.
@@ -223,8 +224,10 @@ class _Run:
 
     def _identify(self) -> dict[str, Any]:
         feed = self._session.feeding.feeds[0]
+        shapes, _ = self._session.feeding.batch_of(self._training)
         return self._keeper.identity(
             {
+                **self._session.loss_for(shapes).settings(),
                 STARTING_WEIGHTS: self._keeper.starting_weights,
                 "normalize": [feed.preprocessing.mean, feed.preprocessing.deviation],
                 "the data": self._training.digest,
@@ -251,12 +254,13 @@ class _Run:
                 ended = time.perf_counter()
                 position.step += 1
                 position.sample += len(batch.indices)
-                position.loss_sum += measured.loss * measured.count
+                position.loss_sum += measured.loss * measured.weight
+                position.surplus += measured.weight - measured.count
                 position.count += measured.count
                 if measured.correct is not None:
                     position.correct = (position.correct or 0) + measured.correct
                 if self._held is None:
-                    position.tally.add(*classes_of(measured, batch.labels))
+                    position.tally.add(*classes_of(measured))
                 position.seconds += ended - clock
             clock = ended
             if position.sample < len(training) and self._keeper.is_due(position.step):
@@ -267,7 +271,7 @@ class _Run:
                 step=position.step,
                 steps=self._steps,
                 loss=measured.loss,
-                accuracy=None if measured.correct is None else measured.correct / measured.count,
+                accuracy=measured.correct and measured.correct / measured.count,
                 lr=rate,
                 seconds=ended - began,
             )
@@ -289,8 +293,8 @@ class _Run:
                 return False
         epoch = Epoch(
             number=len(position.epochs) + 1,
-            loss=position.loss_sum / position.count,
-            accuracy=None if position.correct is None else position.correct / position.count,
+            loss=position.loss_sum / (position.count + position.surplus or 1),
+            accuracy=position.correct and position.correct / position.count,
             validation_loss=result.loss if result else None,
             validation_accuracy=result.accuracy if result else None,
             validation_recall=mean_of(result.recall) if result else None,
@@ -313,7 +317,7 @@ class _Run:
                 position.best, position.result = epoch.number, Tally.of(result.confusion)
             position.epochs.append(epoch)
             position.sample = position.count = 0
-            position.loss_sum = position.seconds = 0.0
+            position.loss_sum = position.surplus = position.seconds = 0.0
             position.correct = None
         self.save()
         figures = asdict(epoch)

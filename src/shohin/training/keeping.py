@@ -41,7 +41,7 @@ class Keeper:
         self._as_taken: Saved | None = None  # What it took up, while it has not changed that.
         self._saved_at = time.monotonic()
         self._model: str | None = None
-        self._before = session.feeding.classes, session.feeding.class_names
+        self._before = session.feeding.targets.as_record()
         self.starting_weights: str | None = None  # A checksum, if a fit's were set by hand.
         self.saving: Callable[[], None] | None = None  # How a running fit saves.
 
@@ -90,11 +90,8 @@ class Keeper:
         assert self._folder is not None
         compared = _SHAPING + ("classes",) * (self._options.classes is not None)
         self._folder.check(saved, self.identity({}), compared)
-        names = saved.identity["the class names"]
-        feeding.targets.classes, feeding.targets.class_names = (
-            saved.identity["classes"],
-            names and tuple(names),
-        )
+        known = {"classes": saved.identity["classes"], "names": saved.identity["the class names"]}
+        feeding.targets.adopt(known | record.get("targets", {}))
         self.lay_out(saved)
         if shapes := record["choices"]["shapes"]:
             session.ready(shapes, feeding.loading_bytes(list(map(tuple, shapes)), False))
@@ -116,7 +113,7 @@ class Keeper:
 
     def _forget(self) -> None:
         feeding = self._session.feeding
-        feeding.targets.classes, feeding.targets.class_names = self._before
+        feeding.targets.adopt(self._before)
         feeding.changed, self._as_taken, self._current = False, None, False
         self._session.restart()
 
@@ -172,6 +169,7 @@ class Keeper:
                 "orders": state.layouts,
             },
             "steps": self.steps,
+            "targets": session.feeding.targets.as_record(),
             "metadata": metadata_of(session),
             **(of_fit or {}),
         }

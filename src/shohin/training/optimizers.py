@@ -11,9 +11,14 @@ from numbers import Real
 from shohin.errors import InputError
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
 
+
+class _DefaultRate(float):
+    """A rate that the user did not choose, so that a new classifier may have another."""
+
+
 # Measured with benchmarks/accuracy.py. Exporters fold batch normalisation into the weights, which
 # then swing from step to step even at 1e-4. What starts from nothing needs the higher rate.
-_RATE_FOR_LAYERS = 5e-5
+_RATE_FOR_LAYERS = _DefaultRate(5e-5)
 _RATE_FOR_ADDITIONS = 1e-3
 
 
@@ -65,6 +70,11 @@ class AdamW(Adam):
     """Adam with decoupled weight decay: each step first multiplies w by 1 - lr * weight_decay."""
 
     weight_decay: float = 1e-2
+
+
+def head_rate(optimizer: SGD | Adam) -> float:
+    """The rate of a classifier that the trainer adds or replaces."""
+    return _RATE_FOR_ADDITIONS if isinstance(optimizer.lr, _DefaultRate) else float(optimizer.lr)
 
 
 def optimizer_settings(optimizer: SGD | Adam) -> OptimizerSettings:

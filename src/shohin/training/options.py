@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import operator
 from collections.abc import Sequence
@@ -10,11 +11,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from shohin.compiler.bundles import Description
 from shohin.compiler.jobs import Task
 from shohin.data.inputs import Preprocessing
 from shohin.data.sound import Features
 from shohin.errors import InputError
 from shohin.losses import Loss
+from shohin.losses.base import first_real
 from shohin.specs import OptimizerSettings, Shape, TrainingSettings
 from shohin.training.schedules import Piecewise, Schedule
 
@@ -24,10 +27,13 @@ class Options:
     loss: Loss
     optimizer: OptimizerSettings
     rate: float
+    head_rate: float
     schedule: Schedule | Piecewise
     batch_size: int
     train: str | list[str]
     classes: int | None
+    add_head: bool
+    add_classes: bool
     batch_norm: str
     clip_norm: float | None
     sum_over_batch: bool
@@ -59,6 +65,7 @@ class Options:
             seed=self.seed,
             clip_norm=self.clip_norm,
             from_scratch=self.from_scratch,
+            boost=self.head_rate / self.rate if classes and self.rate else 1.0,
         )
 
     def identity(self) -> dict[str, Any]:
@@ -79,6 +86,9 @@ class Options:
             "clip_norm": self.clip_norm,
             "the seed": self.seed,
             "from_scratch": self.from_scratch or None,
+            "add_head": self.add_head or None,
+            "add_classes": self.add_classes or None,
+            **self.loss.settings(),
             "augment": ",".join(self.augment) or None,
         }
 
@@ -115,3 +125,15 @@ def trained_part(
     if not isinstance(train, Sequence) or not all(isinstance(glob, str) for glob in train):
         raise InputError(f"train is {train!r}; expected a word such as 'head', or a list of names")
     return list(train)
+
+
+def default_loss(description: Description, changes_classes: bool) -> str:
+    """The model file's own, or else cross-entropy; which means nothing on a one-channel mask."""
+    if description.training and description.training.loss:
+        return description.training.loss
+    if description.facts[first_real(description.outputs)].is_mask and not changes_classes:
+        logging.getLogger("shohin").warning(
+            "the model gives a mask of probabilities, so the loss is bce"
+        )
+        return "bce"
+    return "cross_entropy"

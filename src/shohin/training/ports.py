@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from shohin.compiler.bundles import Behaviour
 from shohin.errors import InputError
-from shohin.losses import Measurement
+from shohin.losses import Labels, Loss, Measurement
 from shohin.runtime.workspace import Executable
 from shohin.specs import Array
-from shohin.training.options import Options
 
 
 def joined(port: Array) -> Array:
@@ -28,26 +25,29 @@ def fill_inputs(ports: Sequence[Array], arrays: Sequence[Array]) -> None:
 
 
 def fill_labels(
-    executable: Executable, behaviour: Behaviour, options: Options, count: int, labels: Array | None
-) -> Array:
-    """Write the labels and the shares of `count` samples. Gives the labels as they were written."""
-    loss, shares = options.loss, joined(executable.port("share"))
+    executable: Executable,
+    loss: Loss,
+    behaviour: Behaviour,
+    count: int,
+    labels: Labels,
+    summed: bool,
+) -> None:
+    """Write the labels and the shares of `count` samples, whose losses are averaged or `summed`."""
+    shares = joined(executable.port("share"))
     count = count if behaviour.separable else len(shares)
-    shares[:count], shares[count:] = 1 if options.sum_over_batch else 1 / count, 0
-    if loss.takes_labels != (labels is not None):
-        need = "needs labels" if loss.takes_labels else "takes its labels as the model's inputs"
-        raise InputError(f"loss={loss.name!r} {need}")
-    if labels is None:
-        return np.empty(0)
-    port = joined(executable.port("label"))
-    loss.fill(port[:count], np.asarray(labels), behaviour.scores)
-    port[count:] = 0
-    return port[:count].copy()
+    shares[:count], shares[count:] = 1 if summed else 1 / count, 0
+    ports = {name: joined(port) for name, port in executable.ports("label").items()}
+    if ports and labels is None:
+        raise InputError(f"loss={loss.name!r} needs labels")
+    for port in ports.values():
+        port[count:] = 0
+    real = {name: port[:count] for name, port in ports.items()}
+    loss.fill(real, shares[:count], labels, behaviour.scores)
 
 
 def measure(
-    executable: Executable, behaviour: Behaviour, options: Options, count: int, labels: Array
+    executable: Executable, loss: Loss, behaviour: Behaviour, count: int, labels: Labels
 ) -> Measurement:
-    scores = executable.port("scores").reshape(behaviour.scores.shape)
-    scores = scores[:count] if behaviour.separable else scores
-    return options.loss.measure(float(executable.port("loss")), scores, labels, behaviour.scores)
+    rows = count if behaviour.separable else None
+    shown = [joined(port)[:rows] for port in executable.ports("scores").values()]
+    return loss.measure(float(executable.port("loss")), shown, labels, behaviour.scores, count)

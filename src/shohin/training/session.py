@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,9 +17,10 @@ from shohin.compiler import entries
 from shohin.compiler.bundles import Behaviour, Choices, Description, Paging, TrainingBundle
 from shohin.compiler.client import compile
 from shohin.compiler.identity import ModelHandle
-from shohin.compiler.jobs import Answer, Budget, Job, Layouts, Task, Training
+from shohin.compiler.jobs import Answer, Budget, Examine, Job, Layouts, Task, Training
 from shohin.errors import CheckpointError, InputError, MemoryBudgetError, UnsupportedError
-from shohin.losses import Measurement
+from shohin.losses import Labels, Loss, Measurement
+from shohin.losses.base import OnOneOutput, is_real
 from shohin.runtime import cache, limits, memory
 from shohin.runtime.paging import is_on_disk, paging_failed
 from shohin.runtime.pool import thread_count
@@ -52,6 +53,10 @@ class Shaped:
         return self.job.shapes
 
     @property
+    def loss(self) -> Loss:
+        return self.job.loss or self.job.task.loss
+
+    @property
     def behaviour(self) -> Behaviour:
         assert self.bundle.behaviour is not None
         return self.bundle.behaviour
@@ -69,7 +74,7 @@ class Session:
         self.features: Features | None = None
         self.main: Shaped | None = None  # For full batches of the latest shapes.
         self._threads = thread_count(options.threads)
-        self._shaped: dict[tuple[Shape, ...], Shaped] = {}  # The one used last is last.
+        self._shaped: dict[Hashable, Shaped] = {}  # The one used last is last.
         self._executables: dict[tuple[int, str], Executable] = {}
         self._loaded: TrainingBundle | None = None
         self._warned = False
@@ -78,7 +83,7 @@ class Session:
     def restart(self, layouts: Layouts | None = None) -> None:
         """Forget the state. The next one trains just these tensors, if a stored one says so."""
         self.unload()
-        self._task, self._layouts = self.options.task(self.feeding.classes), layouts
+        self._task, self._layouts = self.feeding.targets.task(), layouts
         self._workspace = Workspace(self._threads)
         self._state: State | None = None
         self.budget: Budget | None = None
@@ -90,7 +95,7 @@ class Session:
 
     # Steps.
 
-    def step(self, inputs: Sequence[Array], labels: Array | None, rate: float) -> Measurement:
+    def step(self, inputs: Sequence[Array], labels: Labels, rate: float) -> Measurement:
         executable, measured = self._call("step", inputs, labels, rate)
         if math.isfinite(measured.loss) and np.isfinite(executable.port("norm")):
             self.feeding.changed = True
@@ -103,22 +108,23 @@ class Session:
                 cause = f"input {spec.name!r} has NaN or infinite values"
         raise InputError(f"{what}, so the weights were left as they were: {cause}")
 
-    def evaluate(self, inputs: Sequence[Array], labels: Array | None) -> Measurement:
+    def evaluate(self, inputs: Sequence[Array], labels: Labels) -> Measurement:
         return self._call("evaluate", inputs, labels)[1]
 
-    def gradients(self, inputs: Sequence[Array], labels: Array | None) -> dict[str, Array]:
+    def gradients(self, inputs: Sequence[Array], labels: Labels) -> dict[str, Array]:
         stored = self._call("gradients", inputs, labels)[0].ports("gradient")
         return {name: self.state.in_file_layout(name, each).copy() for name, each in stored.items()}
 
     def _call(
-        self, program: str, inputs: Sequence[Array], labels: Array | None, rate: float = 0
+        self, program: str, inputs: Sequence[Array], labels: Labels, rate: float = 0
     ) -> tuple[Executable, Measurement]:
         """Fill the program's ports with a batch, run it, and measure its scores."""
-        specs = self.description.inputs
+        specs = self.description.batch_inputs
         arrays = [checking.with_type(*pair) for pair in zip(specs, inputs, strict=True)]
         count = len(arrays[0]) if arrays and arrays[0].ndim else 1
         if count == 0:
             raise InputError("the batch is empty")
+        self.feeding.targets.expect(labels)
         shaped = self.for_batch(tuple(array.shape for array in arrays), count)
         executable = None
         if self.features and shaped is self.features.shaped:
@@ -126,11 +132,12 @@ class Session:
         if executable is None:
             executable = self.executable(self.bundle_with(program, shaped), program)
             fill_inputs(list(executable.ports("input").values()), arrays)
-        targets = fill_labels(executable, shaped.behaviour, self.options, count, labels)
+        loss, behaviour = shaped.loss, shaped.behaviour
+        fill_labels(executable, loss, behaviour, count, labels, self.options.sum_over_batch)
         if program == "step":
             executable.port("rate")[...] = rate
         self.run(executable)
-        return executable, measure(executable, shaped.behaviour, self.options, count, targets)
+        return executable, measure(executable, loss, behaviour, count, labels)
 
     def run(self, executable: Executable) -> None:
         executable.run()
@@ -200,26 +207,36 @@ class Session:
         padded = padded and shapes == tuple((count, *shape[1:]) for shape in main.shapes)
         return self._for_shapes(main.shapes if padded else shapes)
 
+    def loss_for(self, shapes: Sequence[Shape]) -> Loss:
+        """The loss to compile, for labels like the latest."""
+        targets, samples = self.feeding.targets, shapes[0][0] if shapes and shapes[0] else 1
+        job = Examine(self.task, tuple(shapes))
+        return targets.loss.fitted(targets.form, samples, lambda: self.compile(job))
+
     def _for_shapes(self, shapes: tuple[Shape, ...]) -> Shaped:
-        if shapes in self.settled and shapes not in self._shaped:
+        key = shapes, self.feeding.targets.loss, self.feeding.targets.form
+        if shapes in self.settled and key not in self._shaped:
             with contextlib.suppress(MemoryBudgetError, UnsupportedError):  # Going on matters more.
-                self._shaped[shapes] = self._plan(shapes, self.settled[shapes])
-        known = shapes in self._shaped
-        self._shaped[shapes] = self._shaped.pop(shapes) if known else self._plan(shapes, None)
+                self._shaped[key] = self._plan(shapes, self.settled[shapes])
+        self._shaped[key] = (
+            self._shaped.pop(key) if key in self._shaped else self._plan(shapes, None)
+        )
         if len(self._shaped) > _KEPT_SHAPES:
             del self._shaped[next(iter(self._shaped))]
             self.unload()
-        return self._shaped[shapes]
+        return self._shaped[key]
 
     def _plan(self, shapes: tuple[Shape, ...], choices: Choices | None) -> Shaped:
-        specs = self.description.inputs
+        specs = self.description.batch_inputs
         for spec, shape in zip(specs, shapes, strict=True):
             checking.check_shape(spec, shape, any_batch=True)
         sizes = (math.prod(n) * spec.dtype.itemsize for spec, n in zip(specs, shapes, strict=True))
         limits.require(sum(sizes), "one batch", "; use a smaller batch")
         # Under a budget, compiling is dear, since the state must make way for it.
         programs = ("step", "evaluate") if self.options.memory else ("step",)
-        job = replace(self.job(shapes), programs=programs, choices=choices)
+        job = replace(
+            self.job(shapes), programs=programs, choices=choices, loss=self.loss_for(shapes)
+        )
         bundle = self.compile(job)
         assert self.budget is not None
         needs = self.budget.interpreter + self.budget.data + bundle.footprint.total
@@ -301,21 +318,22 @@ class Session:
         return None
 
     def _warn(self, shaped: Shaped) -> None:
-        first, *others = self.description.outputs
-        if others and self.options.loss.takes_labels:
-            _log.warning("the model has several outputs; the loss takes the first, %r", first.name)
+        first, loss = shaped.behaviour.scores[0].name, self.options.loss
+        picks = isinstance(loss, OnOneOutput) and loss.takes_labels and not self.options.add_head
+        if picks and sum(map(is_real, self.description.outputs)) > 1:
+            _log.warning("the model has several outputs; the loss takes the first, %r", first)
         if names := shaped.behaviour.unreached:
             listed = ", ".join(map(repr, names[:3]))
             if len(names) > 3:
                 listed += f" and {len(names) - 3} more"
             _log.warning("no gradient reaches %s, which will not change", listed)
-        for warning in shaped.bundle.warnings:
+        for warning in (*shaped.behaviour.warnings, *shaped.bundle.warnings):
             _log.warning("%s", warning)
 
     # The state.
 
     def _follow_classes(self) -> None:
-        if self._task.classes != self.feeding.classes:
+        if self._task != self.feeding.targets.task():
             self.restart()
 
     @property

@@ -41,7 +41,6 @@ class State:
         self._workspace, self.folder = workspace, folder
         self._files: dict[str, PagingFile] = {}  # One for each prefix, as writes to one take turns.
         self.tensors, self.layouts = bundle.tensors, bundle.layouts
-        self.needs_calibration = bundle.needs_calibration
         self.weight_names = [name for name, each in self.tensors.items() if not each.is_statistic]
         self.trained_names = [WEIGHTS + name for name in self.tensors]
         self._types: dict[str, tuple[Shape, DType]] = {

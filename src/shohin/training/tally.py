@@ -65,14 +65,11 @@ class Tally:
         )
 
 
-def classes_of(measured: Measurement, labels: object) -> tuple[Array, Array]:
+def classes_of(measured: Measurement) -> tuple[Array, Array]:
     """The true and the predicted class of each sample, pixel or token. Both may be empty."""
-    predictions = measured.predictions
-    if predictions is None or not isinstance(labels, np.ndarray):
+    if measured.truths is None or measured.predictions is None:
         return np.zeros(0, int), np.zeros(0, int)
-    if predictions.size != labels.size:
-        labels = labels.argmax(-1)
-    return np.rint(labels).astype(int).ravel(), predictions.ravel()
+    return measured.truths, measured.predictions
 
 
 def has_masks(examples: Examples) -> bool:

@@ -19,14 +19,15 @@ from shohin.data.inputs import Normalize, given_shapes, parse_normalize
 from shohin.data.sound import parse_features
 from shohin.data.tokens import read_tokenizer
 from shohin.errors import InputError, UnsupportedError
-from shohin.losses import loss_named
+from shohin.losses import LossChoice, chosen_loss
 from shohin.sizes import parse_size
 from shohin.specs import Array, TrainingSettings
 from shohin.training import evaluating, exporting, fitting
 from shohin.training.keeping import Keeper
-from shohin.training.optimizers import SGD, Adam, default_optimizer, optimizer_settings
+from shohin.training.optimizers import SGD, Adam, default_optimizer, head_rate, optimizer_settings
 from shohin.training.options import (
     Options,
+    default_loss,
     optional_positive,
     optional_whole_number,
     trained_part,
@@ -49,8 +50,9 @@ class Trainer:
     to the model file's own settings where it has them, and otherwise to the values below.
 
     Args:
-        loss: "cross_entropy" (the default), "mse", "bce", or "output:NAME" where the model
-            computes its own.
+        loss: "cross_entropy" (the default), "mse", "bce", "ctc", "reconstruct", or
+            "output:NAME" where the model computes its own; a dict of those by output; or a
+            function of (outputs, labels) that is written in NumPy.
         optimizer: SGD, Adam or AdamW. The default is AdamW, at 5e-5 where whole layers below the
             head train and at 1e-3 otherwise.
         batch_size: Samples in a step; 8 by default.
@@ -77,12 +79,17 @@ class Trainer:
         checkpoint_every: Steps between checkpoints, in place of every five minutes. There is
             always one after each epoch.
         from_scratch: Start from the model file's initialisers instead of its saved weights.
+        ignore_label: Samples, tokens or pixels with this label do not count in cross_entropy.
+        label_smoothing: The share of each label that cross_entropy spreads over all classes.
+        class_weights: For cross_entropy: a number for each class, or "balanced".
+        add_head: Put a new classifier on a model that has none, pooling as it needs.
+        add_classes: Keep the model's classes, and add the data's new ones.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] | bytes,
-        loss: str | None = None,
+        loss: LossChoice | None = None,
         optimizer: SGD | Adam | None = None,
         batch_size: int | None = None,
         train: str | Sequence[str] | None = None,
@@ -104,6 +111,11 @@ class Trainer:
         augment: str | Sequence[str] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         features: str | None = None,
+        ignore_label: int = -100,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | str | None = None,
+        add_head: bool = False,
+        add_classes: bool = False,
     ) -> None:
         # Under a budget, even parsing the model is left to a child process.
         handle = ModelHandle(model, isolated=None if memory is None else True)
@@ -126,10 +138,14 @@ class Trainer:
             label_column = [label_column]
         if batch_size is None:
             batch_size = own.batch_size or 8
+        asked = default_loss(description, bool(add_head or classes)) if loss is None else loss
         options = Options(
-            loss=loss_named((own.loss or "cross_entropy") if loss is None else loss),
+            loss=chosen_loss(asked, ignore_label, label_smoothing, class_weights),
+            add_head=bool(add_head),
+            add_classes=bool(add_classes),
             optimizer=optimizer_settings(optimizer),
             rate=float(optimizer.lr),
+            head_rate=head_rate(optimizer),
             schedule=chosen_schedule(schedule, whole_number("warmup", warmup, 0), own),
             batch_size=whole_number("batch_size", batch_size, 1),
             train=part,
@@ -190,8 +206,6 @@ class Trainer:
             rate = session.options.rate * session.options.schedule.scale(self._keeper.steps, None)
             inputs, labels = self._batch(x, y, self._keeper.steps)
             loss = session.step(inputs, labels, rate).loss
-            if session.state.needs_calibration:
-                session.feeding.note_calibration(inputs)
             self._keeper.note_change(by_hand=False)
             if self._keeper.is_due(self._keeper.steps):
                 self.save()

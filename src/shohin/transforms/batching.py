@@ -154,6 +154,15 @@ def keeps_samples_apart(graph: Graph, size: int) -> bool:
     return all(known.get(value) == value.size // size for value in graph.outputs)
 
 
+def sample_axes(graph: Graph, size: int) -> tuple[int, ...] | None:
+    """Where the samples of the inputs' first axis lie in each output. None if they are mixed."""
+    try:
+        known = _track(graph, {value: value.size // size for value in graph.inputs}, size)
+        return tuple(_axis_of(v, known[v], size)[0] if v in known else 0 for v in graph.outputs)
+    except _Mixes:
+        return None
+
+
 def is_same_for_fewer(whole: Graph, part: Graph) -> bool:
     """Whether two lowerings of a model, for different batches, treat each sample alike.
 

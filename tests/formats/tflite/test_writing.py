@@ -115,14 +115,6 @@ def trained_meaning(source, trained, *arrays):
     return meaning(lambda *inputs: source.lower(inputs, stand_ins).outputs, *arrays)
 
 
-def calibrated(source, trained, *arrays):
-    source = source.with_tensors(trained)
-    stand_ins = {name: ops.constant(array) for name, array in trained.items()}
-    values = source.calibration_values([ops.constant(each) for each in arrays], stand_ins)
-    pairs = zip(values, meaning(values.values), strict=True)
-    return source.with_ranges({name: (array.min(), array.max()) for name, array in pairs})
-
-
 def real_output(source, raw):
     quantization = source.outputs[0].quantization
     if quantization is None:
@@ -148,7 +140,7 @@ def test_another_number_of_classes(name, classes):
         for name in list(source.parameters)[-2:]
     }
     expected = trained_meaning(source.with_tensors(head), head, *arrays)[0]
-    exported = written(calibrated(source, head, *arrays))
+    exported = written(source.with_tensors(head))
     spec = read(exported).outputs[0]
     assert (spec.name, spec.dtype) == (source.outputs[0].name, source.outputs[0].dtype)
     assert spec.shape == (source.outputs[0].shape[0], classes)
@@ -163,11 +155,12 @@ def test_every_layer_of_an_integer_model_is_requantised(name):
     contents = model_bytes(f"mlperf-tiny/{name}.tflite")
     source, arrays = read(contents), random_inputs(contents, batch=2)
     trained = {k: v * (1 + normal(*v.shape) / 10) for k, v in source.parameters.items()}
-    exported = written(calibrated(source, trained, *arrays))
+    exported = written(source.with_tensors(trained))
     found = LiteRT(exported)(*arrays)[0]
     assert steps_apart(run(exported, *arrays)[0], found) <= 1
+    # On noise, one step's difference in an early layer grows to several in the last.
     assert_close(
-        real_output(read(exported), found), trained_meaning(source, trained, *arrays)[0], 0.1
+        real_output(read(exported), found), trained_meaning(source, trained, *arrays)[0], 0.2
     )
 
 
@@ -182,7 +175,7 @@ def test_frozen_layers_stay_integer_and_keep_their_bytes():
         n.output.dtype for n in ancestors([output]) if isinstance(n.operation, Conv | Matmul)
     ]
     assert products == [np.int32] * 9 + [np.float32]
-    after = read(written(calibrated(source, head, *arrays))).parameters
+    after = read(written(source.with_tensors(head))).parameters
     assert all(np.array_equal(after[name], source.parameters[name]) for name in names[:-2])
 
 
@@ -213,7 +206,7 @@ def test_an_activation_left_to_saturation_survives_training(dtype, scale, zero_p
     expected = real_output(source, run(contents, x)[0])
     assert_close(trained_meaning(source, same, x)[0], expected, 0.04)
     trained = {**same, "bias": normal(8)}
-    exported = written(calibrated(source, trained, x))
+    exported = written(source.with_tensors(trained))
     found = real_output(read(exported), LiteRT(exported)(x)[0])
     assert_close(found, trained_meaning(source, trained, x)[0], 0.04)
     assert (
@@ -224,7 +217,8 @@ def test_an_activation_left_to_saturation_survives_training(dtype, scale, zero_p
 def test_a_large_bias_beside_tiny_weights_does_not_overflow():
     contents, x = two_layers(np.int8, 0.15, 0)
     trained = {"second": np.zeros((8, 8), np.float32), "bias": normal(8) * 100}
-    exported = written(calibrated(read(contents), trained, x))
+    grown = {read(contents).ranges[-1]: np.float32([4, 4])}
+    exported = written(read(contents).with_tensors(trained | grown))
     found = real_output(read(exported), LiteRT(exported)(x)[0])
     assert_close(found, np.tile(trained["bias"], (16, 1)), 0.02)
 
@@ -236,7 +230,7 @@ def test_a_trained_constant_shares_its_scale_with_what_it_is_joined_to():
     joined = graph.add("CONCATENATION", parts, options("Concatenation"))
     graph.add("DEQUANTIZE", [joined], outputs=np.float32)
     trained = {"token": normal(1, 6) / 2}
-    exported = written(calibrated(read(build(graph)), trained, x.fed))
+    exported = written(read(build(graph)).with_tensors(trained))
     assert_close(LiteRT(exported)(x.fed)[0][:1], trained["token"], 0.05)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
@@ -18,7 +18,7 @@ _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _SPELT_COPIES = 1024
 
 
-class _Editor:
+class Editor:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.graph = graph = document.proto.graph
@@ -63,7 +63,7 @@ def untie_settings(document: Document) -> None:
     Exporters merge equal tensors, so a new layer's variance and its scale, both all ones, are one
     initializer. Training the scale must leave the variance alone.
     """
-    editor = _Editor(document)
+    editor = Editor(document)
     aliases = {name: name for name in editor.tensors}
     uses: list[tuple[NodeProto, int, Role]] = []
     for node in editor.graph.node:
@@ -99,7 +99,7 @@ def _class_axis(shape: Sequence[int], count: int) -> int | None:
     return axes[-1] if axes else None
 
 
-def _follow_target(editor: _Editor, node: NodeProto, position: int, old: int, new: int) -> bool:
+def _follow_target(editor: Editor, node: NodeProto, position: int, old: int, new: int) -> bool:
     """Change the class count in the shape that this input is, or is put together from."""
     name = node.input[position]
     tensor, maker = editor.tensor(name), editor.makers.get(name)
@@ -152,7 +152,7 @@ def follow_shapes(
     document: Document, body: Body, shapes: Mapping[str, tuple[Shape, Shape]]
 ) -> None:
     """Bring what the file states into line with tensors that went from one shape to another."""
-    editor = _Editor(document)
+    editor = Editor(document)
     for info in (*editor.graph.input, *editor.graph.value_info):
         if info.name in shapes:
             element = info.type.tensor_type.elem_type
@@ -170,3 +170,45 @@ def follow_shapes(
                     _follow_target(editor, editor.makers[node.outputs[0]], 1, old, new)
                 after.update(node.outputs)
         _restate_all(editor.graph, after - names, old, new)
+
+
+def _all_nodes(document: Document) -> Iterator[NodeProto]:
+    holders = [*all_graphs(document.proto.graph), *document.proto.functions]
+    return (node for holder in holders for node in holder.node)
+
+
+def _uses_batch(node: NodeProto) -> bool:
+    return node.op_type == "BatchNormalization" and (
+        len(node.output) > 1 or any(a.i for a in node.attribute if a.name == "training_mode")
+    )
+
+
+def uses_batch_statistics(document: Document) -> bool:
+    return any(map(_uses_batch, _all_nodes(document)))
+
+
+def leave_training_mode(document: Document) -> bool:
+    """Make dropout and batch normalisation infer, so that the trainer decides what they do.
+
+    Gives whether any was in training mode.
+    """
+    editor, changed = Editor(document), False
+    makers = {name: node for node in _all_nodes(document) for name in node.output}
+    given = {each.name for each in editor.graph.input} - editor.tensors.keys()
+    for node in _all_nodes(document):
+        if any(editor.uses[name] for name in node.output[1:] if name):
+            continue
+        if node.op_type == "Dropout" and len(node.input) > 2:
+            name = node.input[2]
+            while name in makers and makers[name].op_type in ("Identity", "Cast"):
+                name = makers[name].input[0]
+            if name not in given and (name not in makers or makers[name].op_type == "Constant"):
+                del node.input[2:]
+                changed = True
+        elif _uses_batch(node):
+            del node.output[1:]
+            for attribute in node.attribute:
+                if attribute.name == "training_mode":
+                    attribute.i = 0
+            changed = True
+    return changed

@@ -11,8 +11,11 @@ from onnx import ValueInfoProto
 
 from shohin import boundary, ops
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
+from shohin.formats.heads import Head
 from shohin.formats.onnx import containers, editing, parameters, pytorch
+from shohin.formats.onnx.coding import read_coding
 from shohin.formats.onnx.document import Document, text
+from shohin.formats.onnx.heads import add_head
 from shohin.formats.onnx.lowering import Item, Pass, lower_body
 from shohin.formats.onnx.parsing import Parser, default_opset
 from shohin.formats.source import Lowered, Opener, Source
@@ -30,6 +33,7 @@ class OnnxModel(Source):
         self._destination: Path | None = None
         proto, parser = document.proto, Parser(document)
         self._body = body = parser.model()
+        self._coding = read_coding(body)
         opset = default_opset(proto.opset_import)
         self.format = "ONNX" if opset is None else f"ONNX, opset {opset}"
         self.operators = dict(parser.operators)
@@ -42,6 +46,11 @@ class OnnxModel(Source):
         self.defaults = {name: body.stored[name].array for name in listed if name in body.stored}
         constants = pytorch.constants_of(proto.graph)
         self.parameters, self.buffers, self.statistics = parameters.classify(body, constants)
+        self.ranges = list(self._coding.ranges)
+        if self._coding.weights:
+            self.parameters = self._coding.among(self.parameters, parameters.in_order_of_use(body))
+        if editing.uses_batch_statistics(document):
+            self.training = TrainingSettings(batch_norm=True)
         self.metadata = {text(each.key): text(each.value) for each in proto.metadata_props}
         self.companions = list(document.companions)
 
@@ -73,7 +82,7 @@ class OnnxModel(Source):
     def _results(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> list[Item]:
         carriers = iter(inputs)
         arguments = [containers.unpacked(spec, carriers) for spec in self._takes]
-        return lower_body(self._body, arguments, {}, Pass(tensors))
+        return lower_body(self._body, arguments, {}, Pass(self._coding.stand_ins(tensors)))
 
     def _output_types(self) -> dict[str, DType]:
         """Find the outputs' types by lowering once.
@@ -100,7 +109,7 @@ class OnnxModel(Source):
         body = Parser(document).model()
         stored = {each.name: each for each in body.all_stored()}
         reshaped = {}
-        for name, array in tensors.items():
+        for name, array in self._coding.contents(tensors).items():
             target = stored.get(name)
             if target is None or target.proto is None:
                 raise InputError(f"the model has no tensor named {name!r}")
@@ -112,6 +121,15 @@ class OnnxModel(Source):
         if reshaped:
             editing.follow_shapes(document, body, reshaped)
         return OnnxModel(document)
+
+    def with_head(self, head: Head) -> OnnxModel:
+        document = self._document.copy()
+        add_head(document, head, [spec.name for spec in self.inputs])
+        return OnnxModel(document)
+
+    def out_of_training_mode(self) -> OnnxModel:
+        document = self._document.copy()
+        return OnnxModel(document) if editing.leave_training_mode(document) else self
 
     def destined_for(self, path: Path) -> OnnxModel:
         model = copy.copy(self)

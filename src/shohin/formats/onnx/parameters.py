@@ -6,11 +6,10 @@ from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-import numpy as np
-
 from shohin.formats.onnx.syntax import Body, Node, Stored
 from shohin.ir.dtypes import is_float
 from shohin.specs import Array
+from shohin.transforms.autodiff.layers import is_mask
 
 
 class Role(Enum):
@@ -92,7 +91,6 @@ _REARRANGING = {
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _INTEGER_LAYERS = {"ConvInteger", "MatMulInteger"}
 _INTEGER_SOURCES = {*_INTEGER_LAYERS, "DynamicQuantizeLinear"}
-_WEAKEST_MASK = -100  # Swin's. Other models add -10,000, the lowest float or minus infinity.
 
 
 def role_of(operator: str, position: int) -> Role:
@@ -104,16 +102,6 @@ def role_of(operator: str, position: int) -> Role:
     if quantised or position in _SETTINGS.get(operator, ()):
         return Role.SETTING
     return Role.WEIGHT if position in _WEIGHTS.get(operator, ()) else Role.OPERAND
-
-
-def _is_mask(array: Array) -> bool:
-    """Whether it holds only zeros and one very low number, which a softmax turns into zero."""
-    if array.ndim < 2 or not _is_real(array):
-        return False
-    if array.flat[0] != 0 and array.flat[0] > _WEAKEST_MASK:  # Spares reading a weight's pages.
-        return False
-    lowest = array.min()
-    return bool(lowest <= _WEAKEST_MASK and np.all((array == 0) | (array == lowest)))
 
 
 def _role_in(node: Node, position: int, makers: Mapping[str, str]) -> Role:
@@ -162,6 +150,12 @@ class Classified(NamedTuple):
     statistics: dict[str, Array]
 
 
+def in_order_of_use(body: Body) -> list[str]:
+    roles: dict[Stored, set[Role]] = {}
+    _collect(body, {}, roles)
+    return [stored.name for stored in roles]
+
+
 def classify(body: Body, constants: Collection[str]) -> Classified:
     """`constants` are those that the exporter marks as no parameter."""
     roles: dict[Stored, set[Role]] = {}
@@ -181,8 +175,10 @@ def classify(body: Body, constants: Collection[str]) -> Classified:
         if Role.STATISTIC in roles[each]:
             found.statistics[each.name] = each.array
         elif is_weight_by_use(each):
-            fixed = each.name in constants or (Role.ADDED in roles[each] and _is_mask(each.array))
+            fixed = each.name in constants or (Role.ADDED in roles[each] and is_mask(each.array))
             (found.buffers if fixed else found.parameters)[each.name] = each.array
+        elif roles[each] <= {Role.OPERAND, Role.WEIGHT, Role.ADDED, Role.UNREAD}:
+            found.buffers[each.name] = each.array
     return found
 
 

@@ -14,13 +14,17 @@ import numpy as np
 
 from shohin import ops
 from shohin.errors import InputError
+from shohin.formats.coding import Coding
 from shohin.formats.files import ModelFile, map_file
+from shohin.formats.heads import Head
 from shohin.formats.openvino import boundary, document, operators
 from shohin.formats.openvino.classes import follow_shapes
+from shohin.formats.openvino.coding import read_coding
 from shohin.formats.openvino.constants import Contents, stored_constants
 from shohin.formats.openvino.document import Layer
+from shohin.formats.openvino.heads import add_head
 from shohin.formats.openvino.lowering import Lowering, bind
-from shohin.formats.openvino.parameters import trained_constants
+from shohin.formats.openvino.parameters import in_order_of_use, trained_constants
 from shohin.formats.openvino.writing import write_model
 from shohin.formats.source import Lowered, Opener, Source, lowering
 from shohin.ir.core import Value
@@ -46,7 +50,15 @@ class OpenVinoModel(Source):
 
     def _use(self, contents: Contents) -> None:
         self._contents = contents
-        self.parameters, self.statistics = map(contents.arrays, self._trained)
+        self.parameters, self.statistics, self.buffers = map(contents.arrays, self._trained)
+        self._coding = Coding(self.parameters.__getitem__)
+        if len(contents.binary):
+            self._coding = read_coding(self._network, self._constants, contents.array)
+        self.ranges = list(self._coding.ranges)
+        if self._coding.weights:
+            order = in_order_of_use(list(self._network.walk()), self._constants)
+            names = [self._constants[layer].name for layer in order]
+            self.parameters = self._coding.among(self.parameters, names)
 
     def attach(self, file: ModelFile) -> None:
         """Map the .bin beside the file, unless the model has no constants."""
@@ -54,8 +66,9 @@ class OpenVinoModel(Source):
         if any(stored.end > stored.offset for stored in constants):
             name = f"{file.path.stem if file.path else 'model'}.bin"
             self.companions = [file.neighbour(name)]
-            self._use(Contents(map_file(self.companions[0]).contents, {}))
-            self._contents.check(constants, name)
+            contents = Contents(map_file(self.companions[0]).contents, {})
+            contents.check(constants, name)
+            self._use(contents)
 
     def infer_outputs(self) -> None:
         """Where the inputs' shapes are fixed, check every layer and work out the outputs'.
@@ -79,6 +92,8 @@ class OpenVinoModel(Source):
             ]
 
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
+        tensors = self._coding.stand_ins(tensors)
+
         def constant(layer: Layer) -> Value:
             stored = self._constants[layer]
             return tensors.get(stored.name) or self._contents.value(stored)
@@ -97,9 +112,11 @@ class OpenVinoModel(Source):
         return Lowered(outputs, updates)
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
-        trained = {stored.name: stored for group in self._trained for stored in group}
-        if strangers := sorted(tensors.keys() - trained.keys()):
+        known = {*self.parameters, *self.statistics, *self.buffers, *self.ranges}
+        if strangers := sorted(tensors.keys() - known):
             raise InputError(f"the model has no parameter named {strangers[0]!r}")
+        tensors = self._coding.contents(tensors)
+        trained = {stored.name: stored for stored in self._constants.values()}
         arrays = {name: np.asarray(tensors[name], trained[name].type.computed) for name in tensors}
         replaced = {**self._contents.replaced, **arrays}
         shapes = {
@@ -111,6 +128,15 @@ class OpenVinoModel(Source):
             return model
         root = copy.deepcopy(self._network.element)
         replaced |= follow_shapes(document.network(root), shapes, self._contents)
+        return self._edited(root, replaced)
+
+    def with_head(self, head: Head) -> Source:
+        root = copy.deepcopy(self._network.element)
+        return self._edited(
+            root, {**self._contents.replaced, **add_head(document.network(root), head)}
+        )
+
+    def _edited(self, root: Element, replaced: Mapping[str, Array]) -> Source:
         model = OpenVinoModel(root, Contents(self._contents.binary, replaced), self.companions)
         model.infer_outputs()
         return model

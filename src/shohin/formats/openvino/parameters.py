@@ -65,7 +65,7 @@ def _reached(layers: Sequence[Layer], constants: Mapping[Layer, Stored]) -> dict
     return reached
 
 
-def _in_order_of_use(layers: Sequence[Layer], constants: Mapping[Layer, Stored]) -> list[Layer]:
+def in_order_of_use(layers: Sequence[Layer], constants: Mapping[Layer, Stored]) -> list[Layer]:
     """Files may list a constant long before its user, so the order comes from the users."""
     used: list[Layer] = []
     waiting = {layer: [layer] for layer in constants}
@@ -84,16 +84,18 @@ def _in_order_of_use(layers: Sequence[Layer], constants: Mapping[Layer, Stored])
 
 def trained_constants(
     network: Network, constants: Mapping[Layer, Stored]
-) -> tuple[list[Stored], list[Stored]]:
-    """The parameters and the statistics, by the roles that `registry.Operator` explains."""
+) -> tuple[list[Stored], list[Stored], list[Stored]]:
+    """The parameters, statistics and buffers, by the roles that `registry.Operator` explains."""
     layers = list(network.walk())
     reached = _reached(layers, constants)
-    parameters, statistics = [], []
-    for layer in _in_order_of_use(layers, constants):
+    parameters, statistics, buffers = [], [], []
+    for layer in in_order_of_use(layers, constants):
         stored, roles = constants[layer], reached.get(layer, set())
         if stored.type.is_trainable and 0 not in stored.shape:
             if "w" in roles or ("o" in roles and math.prod(stored.shape) > 1):
                 parameters.append(stored)
             elif "s" in roles:
                 statistics.append(stored)
-    return parameters, statistics
+            elif "o" in roles:
+                buffers.append(stored)
+    return parameters, statistics, buffers

@@ -1,6 +1,7 @@
 """Making a fine-tuned model integer again: scales for its weights, activations and biases.
 
-Each tensor keeps its scheme: its type, per tensor or per channel, symmetric or not.
+Each tensor keeps its scheme: its type, per tensor or per channel, symmetric or not. The scales
+are those that `lowering` rounded with while training.
 """
 
 from __future__ import annotations
@@ -10,18 +11,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from shohin import ops
 from shohin.errors import InputError
 from shohin.formats.tflite.draft import Draft
-from shohin.formats.tflite.lowering import Frame
-from shohin.formats.tflite.model import ABSENT, Affine, Model, Subgraph, Tensor
-from shohin.formats.tflite.registry import OPERATORS, Kind
+from shohin.formats.tflite.grids import grid_of, growing, moves_zero
+from shohin.formats.tflite.model import ABSENT, Affine, Tensor
+from shohin.formats.tflite.registry import OPERATORS
 from shohin.formats.tflite.storage import integer_range, real_contents, with_contents
-from shohin.ir.core import Value
-from shohin.ir.dtypes import is_float
+from shohin.ops.grids import BIAS_LIMIT, worked_out
 from shohin.specs import Array, DType
 
 SMALLEST_RANGE = 1e-6  # A tensor of zeros still needs a scale, and products of two must be normal.
-BIAS_ROOM = 2**30  # Half of int32, which leaves the other half for the sum of products.
 
 
 def _covering(low: Array, high: Array, dtype: DType, symmetric: bool, axis: int = 0) -> Affine:
@@ -36,9 +36,11 @@ def _covering(low: Array, high: Array, dtype: DType, symmetric: bool, axis: int 
     return Affine(scale.astype(np.float32), zero_point, axis)
 
 
-def _rounded(tensor: Tensor, reals: Array, affine: Affine) -> Tensor:
+def _rounded(
+    tensor: Tensor, reals: Array, affine: Affine, limits: tuple[int, int] | None = None
+) -> Tensor:
     scale, zero_point = affine.shaped(reals.ndim)
-    least, most = integer_range(tensor.dtype)
+    least, most = limits or integer_range(tensor.dtype)
     # float32 cannot count to a bias's size, and would double the memory of large weights.
     exact = np.float32 if tensor.is_quantized else np.float64
     steps = np.asarray(reals / np.where(scale > 0, scale, 1).astype(exact))
@@ -60,20 +62,23 @@ def with_reals(tensor: Tensor, reals: Array, keep_scale: bool = False) -> Tensor
     reals, old = np.asarray(reals, np.float32), tensor.quantization
     if not np.isfinite(reals).all():
         raise InputError(f"{tensor.name!r} cannot be quantised: it holds NaN or infinity")
-    fits = reals.shape == tensor.shape or not old.per_channel
-    # A bias's scale is not its own: `settle_biases` gives it the layer's.
-    if fits and (keep_scale or not tensor.is_quantized):
+    if old.per_channel and reals.shape != tensor.shape:
+        others = tuple(axis for axis in range(reals.ndim) if axis != old.axis)
+        low, high = (extreme(reals, others, initial=0) for extreme in (np.min, np.max))
+        affine = _covering(low, high, tensor.dtype, _is_symmetric(tensor), old.axis)
+        return _rounded(tensor, reals, affine)
+    if not tensor.is_quantized:  # A bias's scale is not its own: `settle_biases` gives it one.
         return _rounded(tensor, reals, old)
-    others = tuple(n for n in range(reals.ndim) if not (old.per_channel and n == old.axis))
-    low, high = (extreme(reals, others, initial=0).reshape(-1) for extreme in (np.min, np.max))
-    affine = _covering(low, high, tensor.dtype, _is_symmetric(tensor), old.axis)
-    return _rounded(tensor, reals, affine)
+    grid = grid_of(tensor)
+    factor = None if keep_scale else grid.stretch_to_hold(ops.constant(reals))
+    scale = worked_out(grid.stretched(factor)).reshape(-1)
+    return _rounded(tensor, reals, replace(old, scale=scale), (grid.low, grid.high))
 
 
 def _with_room_for(bias: Array, weights: Tensor, input_scale: float) -> Tensor:
     """The weights, on a coarser grid if the bias would overflow int32 on theirs."""
     old = weights.affine
-    least = np.abs(bias).reshape(old.scale.size, -1).max(1) / input_scale / BIAS_ROOM
+    least = np.abs(bias).reshape(old.scale.size, -1).max(1) / input_scale / BIAS_LIMIT
     if np.all(old.scale >= least):
         return weights
     scale = np.maximum(old.scale, least).astype(np.float32)
@@ -103,93 +108,14 @@ def settle_biases(draft: Draft) -> None:
         draft.replace_input(position, slots[2], _rounded(bias, reals, affine))
 
 
-def _tied_groups(subgraph: Subgraph) -> list[set[int]]:
-    """The quantised tensors, in sets that must share one scale and zero point."""
-    tensors = subgraph.tensors
-    groups = {index: {index} for index, tensor in enumerate(tensors) if tensor.is_quantized}
-    for operator in subgraph.operators:
-        outputs = [index for index in operator.outputs if index in groups]
-        if OPERATORS[operator.kind].kind != Kind.MOVING or not outputs:
-            continue
-        for index in (*operator.given, *outputs):
-            if index in groups and groups[index] is not groups[outputs[0]]:
-                smaller, larger = sorted((groups[index], groups[outputs[0]]), key=len)
-                larger |= smaller
-                groups.update(dict.fromkeys(smaller, larger))
-    return list({id(group): group for group in groups.values()}.values())
-
-
-def _fixed(subgraph: Subgraph) -> set[int]:
-    """The tensors whose scales something outside the calibration relies on."""
-    fixed = set(subgraph.inputs)
-    for operator in subgraph.operators:
-        definition = OPERATORS[operator.kind]
-        touched = [*operator.given, *operator.outputs]
-        has_state = any(subgraph.tensors[index].is_variable for index in touched)
-        is_hybrid = any(is_float(subgraph.tensors[index].dtype) for index in operator.outputs)
-        if operator.subgraphs or operator.kind == "CAST":
-            fixed.update(touched)
-        elif definition.kind == Kind.RAW or has_state:
-            fixed.update([] if is_hybrid else touched)
-        elif definition.fixed_range or (operator.kind == "QUANTIZE" and touched[0] in fixed):
-            fixed.update(operator.outputs)
-    return fixed
-
-
-def bound_scales(subgraph: Subgraph) -> set[int]:
-    """The tensors that cannot choose a scale for themselves."""
-    return _fixed(subgraph).union(*(group for group in _tied_groups(subgraph) if len(group) > 1))
-
-
-def values_to_measure(frame: Frame) -> dict[str, Value]:
-    fixed = _fixed(frame.subgraph)
-    return {
-        frame.tensors[index].name: value
-        for group in _tied_groups(frame.subgraph)
-        if group.isdisjoint(fixed)
-        for index in sorted(group)
-        if frame.tensors[index].stored is None
-        and index in frame.trained
-        and is_float((value := frame.value(index)).dtype)
-        and value.size
-    }
-
-
-def _calibrate(
-    draft: Draft, group: set[int], ranges: Mapping[str, tuple[float, float]], are_weights: bool
-) -> None:
-    members = {index: draft.tensors[index] for index in sorted(group)}
-    computed = [each for each in members.values() if each.stored is None]
-    # A group with a tensor of the frozen layers keeps the scale that they need.
-    if not computed or any(t.name not in ranges or t.affine.per_channel for t in computed):
-        return
-    constants = {n: real_contents(each) for n, each in members.items() if each.stored is not None}
-    seen = [ranges[each.name] for each in computed]
-    seen += [(each.min(initial=0), each.max(initial=0)) for each in constants.values()]
-    symmetric = _is_symmetric(computed[0]) and (are_weights or computed[0].dtype.itemsize == 2)
-    affine = _covering(
-        np.array([np.min(seen)]), np.array([np.max(seen)]), computed[0].dtype, symmetric
-    )
-    for index, tensor in members.items():
-        if index in constants:
-            draft.tensors[index] = _rounded(tensor, constants[index], affine)
-        else:
-            draft.edit(index, quantization=affine)
-
-
-def with_ranges(model: Model, ranges: Mapping[str, tuple[float, float]]) -> Model:
-    for name, extremes in ranges.items():
-        if not np.isfinite(extremes).all():
-            raise InputError(f"{name!r} cannot be quantised: it holds NaN or infinity")
-    draft, fixed = Draft(model.main), _fixed(model.main)
-    weights = {
-        index
-        for operator in model.main.operators
-        for slot, index in enumerate(operator.inputs)
-        if slot in OPERATORS[operator.kind].weights
-    }
-    for group in _tied_groups(model.main):
-        if group.isdisjoint(fixed):
-            _calibrate(draft, group, ranges, are_weights=not group.isdisjoint(weights))
-    settle_biases(draft)
-    return model.with_main(draft.finished())
+def grow_ranges(draft: Draft, arrays: Mapping[str, Array]) -> None:
+    for name, group in growing(draft.original).items():
+        if name in arrays and arrays[name].any():
+            if not np.isfinite(arrays[name]).all():
+                raise InputError(f"{name!r} cannot be a range: it holds NaN or infinity")
+            grid = grid_of(draft.tensors[group[0]])
+            growth = ops.constant(arrays[name], np.float32)
+            factor, zero = grid.grown(growth, moves_zero(draft.original, group))
+            scale, zero_point = (worked_out(v).reshape(1) for v in (grid.stretched(factor), zero))
+            for index in group:
+                draft.edit(index, quantization=Affine(scale, zero_point.astype(np.int64)))

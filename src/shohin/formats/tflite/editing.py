@@ -10,8 +10,9 @@ import numpy as np
 
 from shohin import ops
 from shohin.errors import InputError, UnsupportedError
-from shohin.formats.tflite.calibration import bound_scales, settle_biases, with_reals
+from shohin.formats.tflite.calibration import grow_ranges, settle_biases, with_reals
 from shohin.formats.tflite.draft import Draft
+from shohin.formats.tflite.grids import bound_scales, growing
 from shohin.formats.tflite.lowering import Frame, Lowering
 from shohin.formats.tflite.model import Model, Subgraph, Tensor
 from shohin.formats.tflite.parameters import parameter_tensors, parameter_uses
@@ -27,14 +28,14 @@ FREE_EXTENTS = (64, 224, 512)
 
 
 def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
-    """Quantised weights are rounded at once, so the model stays whole before it is calibrated."""
-    parameters = parameter_tensors(model)
-    if unknown := [name for name in arrays if name not in parameters]:
+    """`arrays` may also hold the growth of activations' ranges."""
+    parameters = parameter_tensors(model, scalars=True)
+    if unknown := sorted(arrays.keys() - parameters.keys() - growing(model.main).keys()):
         raise InputError(f"the model has no parameter {unknown[0]!r}")
     resized = {
         name: (parameters[name].shape, array.shape)
         for name, array in arrays.items()
-        if array.shape != parameters[name].shape
+        if name in parameters and array.shape != parameters[name].shape
     }
     for name, (old, new) in resized.items():
         if len(old) != len(new) or parameters[name] not in model.main.tensors:
@@ -48,6 +49,7 @@ def with_parameters(model: Model, arrays: Mapping[str, Array]) -> Model:
             # Weights that did not change keep their bytes: rounding again could move them.
             if array is not None and not np.array_equal(array, real_contents(tensor)):
                 draft.tensors[index] = with_reals(tensor, array, index in bound)
+        grow_ranges(draft, arrays)
         settle_biases(draft)
         model = model.with_subgraph(number, draft.finished())
     return _follow_shapes(model, resized) if resized else model

@@ -1,28 +1,32 @@
 """From a Model to graph values.
 
 A quantised tensor's value is its raw integers. Downstream of a weight that is being trained it
-is the real numbers instead, so that gradients flow: such tensors are called trained here.
+is the real numbers instead, so that gradients flow: such tensors are called trained here. They
+are still rounded as the file will round them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from shohin import ops
 from shohin.errors import ModelError
 from shohin.formats.source import lowering
 from shohin.formats.tflite.blockwise import expanded, with_block_layers
 from shohin.formats.tflite.checking import describe
+from shohin.formats.tflite.grids import bound_scales, grid_of, growing, moves_zero
 from shohin.formats.tflite.layer import Layer, raw, real
 from shohin.formats.tflite.model import ABSENT, MAXIMUM_OPERATORS, Model, Operator, Subgraph, Tensor
 from shohin.formats.tflite.registry import OPERATORS, Definition, Kind
 from shohin.formats.tflite.state import state_names
-from shohin.formats.tflite.storage import decode, integer_range
+from shohin.formats.tflite.storage import decode
 from shohin.formats.tflite.tensor_lists import with_row_updates
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, INT32, INT64, is_float
 from shohin.ir.quantized import widen_weights
 from shohin.ir.shapes import require
+from shohin.ops.grids import GROWTH
 
 
 class Lowering:
@@ -75,35 +79,70 @@ class Frame:
             if tensor.name in run.stand_ins
             or (tensor.is_quantized and index in self.values and is_float(self.values[index].dtype))
         }
-        operators = with_block_layers(subgraph, with_row_updates(subgraph))
-        layers = [n for n, each in enumerate(operators) if OPERATORS[each.kind].product]
-        last_layer = max(layers, default=0)
-        for position, operator in enumerate(operators):
+        self._factors: dict[int, Value] = {}  # By which training has stretched each scale.
+        self._zeros: dict[int, Value] = {}
+        if any(name.endswith(GROWTH) for name in run.stand_ins):
+            self._grow_ranges()
+        for operator in with_block_layers(subgraph, with_row_updates(subgraph)):
             with lowering(describe(subgraph, operator)):
-                self._lower(operator, is_hidden=position < last_layer)
+                self._lower(operator)
+
+    def _grow_ranges(self) -> None:
+        trained = self.subgraph.downstream(self.trained)
+        for name, group in growing(self.subgraph).items():
+            if name in self.run.stand_ins and trained.issuperset(group):
+                grid, movable = grid_of(self.tensors[group[0]]), moves_zero(self.subgraph, group)
+                factor, zero = grid.grown(self.run.stand_ins[name], movable)
+                self._factors.update(dict.fromkeys(group, factor))
+                self._zeros.update(dict.fromkeys(group, zero))
+
+    @cached_property
+    def _bound(self) -> set[int]:
+        return bound_scales(self.subgraph)
+
+    def _rounded(self, index: int, x: Value) -> Value:
+        grid = grid_of(self.tensors[index])
+        return grid.rounded(x, self._factors.get(index), self._zeros.get(index))
+
+    def _rounded_bias(self, operator: Operator, slots: tuple[int, ...], bias: Value) -> Value:
+        """It has the product of the input's scale and the weights'."""
+        indices = [operator.inputs[slot] for slot in slots[:2]]
+        if not all(self.tensors[index].is_quantized for index in indices):
+            return bias
+        first, second = (
+            ops.reshape(grid_of(self.tensors[index]).stretched(self._factors.get(index)), [-1])
+            for index in indices
+        )
+        scale = first * second
+        return bias + ops.stop_gradient(ops.round_even(bias / scale) * scale - bias)
 
     def value(self, index: int) -> Value:
         tensor = self.tensors[index]
         if index not in self.values:
             if tensor.is_variable:
                 return self.run.state[tensor.name]
-            self.values[index] = self._constant(tensor)
+            self.values[index] = self._constant(index)
         return self.values[index]
 
     def real(self, index: int) -> Value:
         tensor = self.tensors[index]
         return real(self.value(index), tensor) if tensor.is_quantized else self.value(index)
 
-    def _constant(self, tensor: Tensor) -> Value:
+    def _constant(self, index: int) -> Value:
+        tensor = self.tensors[index]
         if tensor.name in self.run.stand_ins:
             stand_in = self.run.stand_ins[tensor.name]
             require(stand_in.shape == tensor.shape, f"{tensor.name!r} is not {stand_in.type}")
-            return stand_in
+            if not tensor.is_quantized:
+                return stand_in
+            if index not in self._bound:
+                self._factors[index] = grid_of(tensor).stretch_to_hold(stand_in)
+            return self._rounded(index, stand_in)
         if tensor.stored is None:
             return ops.full(tensor.shape, 0, tensor.dtype)  # Checking lets only empty ones by.
         return ops.constant(expanded(tensor, self.tensors) if tensor.blocking else decode(tensor))
 
-    def _lower(self, operator: Operator, is_hidden: bool) -> None:
+    def _lower(self, operator: Operator) -> None:
         definition = OPERATORS[operator.kind]
         is_trained = not self.trained.isdisjoint(operator.inputs) or (
             bool(operator.subgraphs) and self.run.trains(operator.subgraphs)
@@ -120,6 +159,10 @@ class Frame:
             None if index == ABSENT else self._operand(index, as_they_are, n in definition.weights)
             for n, index in enumerate(operator.inputs)
         ]
+        if is_trained and (slots := definition.product) and len(operands) > slots[2]:
+            bias = operands[slots[2]]
+            if bias is not None and self.tensors[operator.inputs[slots[2]]].quantization:
+                operands[slots[2]] = self._rounded_bias(operator, slots, bias)
         options = {
             name: operator.options[name] for name in definition.options if name in operator.options
         }
@@ -135,8 +178,16 @@ class Frame:
             if is_trained:
                 self.trained.add(index)
             if is_trained and tensor.is_quantized and is_float(result.dtype):
-                rectify = is_hidden and definition.rectifiable and not options.get("activation")
-                self.values[index] = _implied_activation(result, tensor) if rectify else result
+                # What only moves elements leaves them on the grid. An average does not.
+                on_grid = definition.kind == Kind.MOVING and all(
+                    tensor.affine.matches(self.tensors[each].quantization)
+                    for each in operator.given
+                    if self.tensors[each].is_quantized
+                )
+                blends = operator.kind in ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")
+                self.values[index] = (
+                    result if on_grid and not blends else self._rounded(index, result)
+                )
             else:
                 self.values[index] = _as_declared(result, tensor)
 
@@ -177,12 +228,3 @@ def _as_declared(result: Value, tensor: Tensor) -> Value:
     if result.dtype != tensor.dtype:
         raise ModelError(f"the result is {result.dtype}, but the file says {tensor.dtype}")
     return result
-
-
-def _implied_activation(x: Value, tensor: Tensor) -> Value:
-    """Converters drop a ReLU or ReLU6 that saturation does for free, so float must restore it."""
-    low, high = integer_range(tensor.dtype)
-    if tensor.zero_point != low:
-        return x
-    ends_at_six = abs((high - low) * tensor.scale - 6) < tensor.scale / 4
-    return ops.clip(x, 0, 6) if ends_at_six else ops.relu(x)

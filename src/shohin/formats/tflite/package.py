@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from shohin.errors import UnsupportedError
 from shohin.formats.files import ModelFile
+from shohin.formats.heads import Head
 from shohin.formats.source import LazyArrays, Lowered, Opener, Source, lowering
 from shohin.formats.tflite import MANIFEST
 from shohin.formats.tflite.containers import Container, Folder, Zip
@@ -60,6 +62,8 @@ class Package(Source):
             lambda model: {n: partial(model.parameters.__getitem__, n) for n in model.parameters}
         )
         self.parameters = LazyArrays(parameters, self._joined(lambda model: model.parameter_types))
+        self.buffers = self._joined(lambda model: model.buffers)
+        self.ranges = list(self._joined(lambda model: dict.fromkeys(model.ranges)))
         self.state = self._joined(lambda model: model.state)
         self.companions = container.paths([MANIFEST, *wiring.files])
         self.metadata = models[0].metadata
@@ -130,24 +134,17 @@ class Package(Source):
         }
         return Lowered([results[n].outputs[k] for n, k in self.wiring.outputs], updates)
 
-    def calibration_values(
-        self, inputs: Sequence[Value], tensors: Mapping[str, Value]
-    ) -> Mapping[str, Value]:
-        found = {}
-        for number, arguments, _ in self._lower_each(inputs, tensors):
-            prefix = self.prefixes[number]
-            values = self.models[number].calibration_values(arguments, _within(prefix, tensors))
-            found.update({prefix + name: value for name, value in values.items()})
-        return found
-
     def _with_models(self, change: Callable[[FlatBufferSource, str], FlatBufferSource]) -> Source:
         return Package(self.container, self.wiring, list(map(change, self.models, self.prefixes)))
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
         return self._with_models(lambda model, prefix: model.with_tensors(_within(prefix, tensors)))
 
-    def with_ranges(self, ranges: Mapping[str, tuple[float, float]]) -> Source:
-        return self._with_models(lambda model, prefix: model.with_ranges(_within(prefix, ranges)))
+    def with_head(self, head: Head) -> Source:
+        if len(self.models) > 1:
+            raise UnsupportedError("cannot add a head to a package of several models")
+        wiring = replace(self.wiring, outputs=[(0, 0)])
+        return Package(self.container, wiring, [self.models[0].with_head(head)])
 
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         files = self.wiring.files

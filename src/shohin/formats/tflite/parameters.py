@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from shohin.formats.source import LazyArrays
@@ -16,7 +16,9 @@ from shohin.ir.dtypes import FLOAT32, is_float
 UNPACKING = {"DEQUANTIZE", "QUANTIZE", "DENSIFY", "CAST", "RESHAPE", "TRANSPOSE"}
 
 
-def parameter_uses(subgraph: Subgraph, operators: Sequence[Operator]) -> Iterator[Tensor]:
+def parameter_uses(
+    subgraph: Subgraph, operators: Sequence[Operator], scalars: bool = False
+) -> Iterator[Tensor]:
     """The parameters of some of a subgraph's operators, in order and once for each use."""
     written = {*subgraph.inputs, *subgraph.makers}
     sources: dict[int, int] = {}
@@ -29,7 +31,9 @@ def parameter_uses(subgraph: Subgraph, operators: Sequence[Operator]) -> Iterato
             if used == ABSENT or index in written or subgraph.tensors[index].stored is None:
                 continue
             tensor, operand = subgraph.tensors[index], subgraph.tensors[used]
-            if _is_weight(OPERATORS[operator.kind], position, tensor, operand):
+            definition = OPERATORS[operator.kind]
+            counts = scalars or tensor.size > 1 or position in definition.weights
+            if counts and _is_weight(definition, position, tensor, operand):
                 yield tensor
 
 
@@ -38,21 +42,26 @@ def _is_weight(definition: Definition, position: int, stored: Tensor, unpacked: 
     if position in definition.weights:
         return all(is_float(each.dtype) or each.quantization is not None for each in both)
     is_real = all(is_float(each.dtype) or each.is_quantized for each in both)
-    return position in definition.operands and stored.size > 1 and is_real
+    return position in definition.operands and stored.size > 0 and is_real
 
 
-def parameter_tensors(model: Model) -> dict[str, Tensor]:
+def parameter_tensors(model: Model, scalars: bool = False) -> dict[str, Tensor]:
+    """A scalar operand is mostly a literal number in a formula, so it counts only if asked for."""
     subgraphs = [model.subgraphs[number] for number in model.reachable()]
     return {
         tensor.name: tensor
         for subgraph in subgraphs
-        for tensor in parameter_uses(subgraph, subgraph.operators)
+        for tensor in parameter_uses(subgraph, subgraph.operators, scalars)
     }
 
 
-def parameter_arrays(model: Model) -> LazyArrays:
+def parameters_and_buffers(model: Model) -> tuple[LazyArrays, LazyArrays]:
+    weights, everything = parameter_tensors(model), parameter_tensors(model, scalars=True)
+    return _arrays(weights), _arrays({n: t for n, t in everything.items() if n not in weights})
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> LazyArrays:
     """Quantised and sparse weights are expanded only when they are asked for."""
-    tensors = parameter_tensors(model)
     makers = {name: partial(real_contents, tensor) for name, tensor in tensors.items()}
     types = {
         name: TensorType(tensor.shape, FLOAT32 if tensor.quantization else tensor.dtype)

@@ -50,8 +50,6 @@ class Definition:
     operands: Sequence[int] = ()
     product: tuple[int, int, int] | None = None  # A layer's input, weights and bias.
     fixed_range: bool = False  # The format prescribes the output's scale and zero point.
-    # A converter may have dropped its ReLU, because the output's range clips in the same way.
-    rectifiable: bool = False
     gaps: bool = False  # Whether the inputs that the function takes as *arguments may be absent.
 
     @cached_property

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from shohin import ops
 from shohin.errors import UnsupportedError
+from shohin.formats.heads import Head
 from shohin.formats.source import Lowered, Opener, Source, lowering
-from shohin.formats.tflite import FORMAT_NAMES, calibration, editing
+from shohin.formats.tflite import FORMAT_NAMES, editing, grids, heads
 from shohin.formats.tflite.checking import check
 from shohin.formats.tflite.lowering import Frame, Lowering
 from shohin.formats.tflite.metadata import summary
 from shohin.formats.tflite.model import Model, Tensor
-from shohin.formats.tflite.parameters import parameter_arrays
+from shohin.formats.tflite.parameters import parameters_and_buffers
 from shohin.formats.tflite.parsing import parse
 from shohin.formats.tflite.settings import training_settings
 from shohin.formats.tflite.state import zero_state
@@ -109,13 +110,14 @@ class FlatBufferSource(Source):
             for number in model.reachable()
             for operator in model.subgraphs[number].operators
         )
-        self.parameters = parameter_arrays(model)
+        self.parameters, self.buffers = parameters_and_buffers(model)
+        self.ranges = list(grids.growing(model.main))
         self.state = _initial_state(model)
         self.metadata = _text_entries(model) | summary(model)
         self.training = training_settings(model)
 
     def _frame(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Frame:
-        stand_ins = {name: value for name, value in tensors.items() if name in self.parameters}
+        stand_ins = {name: value for name, value in tensors.items() if name not in self.state}
         run = Lowering(self.model, stand_ins, {name: tensors[name] for name in self.state})
         return Frame(run, self.model.main, inputs)
 
@@ -137,15 +139,8 @@ class FlatBufferSource(Source):
     def with_tensors(self, tensors: Mapping[str, Array]) -> FlatBufferSource:
         return FlatBufferSource(editing.with_parameters(self.model, tensors))
 
-    def calibration_values(
-        self, inputs: Sequence[Value], tensors: Mapping[str, Value]
-    ) -> Mapping[str, Value]:
-        if not any(tensor.is_quantized for tensor in self.model.main.tensors):
-            return {}
-        return calibration.values_to_measure(self._frame(inputs, tensors))
-
-    def with_ranges(self, ranges: Mapping[str, tuple[float, float]]) -> FlatBufferSource:
-        return FlatBufferSource(calibration.with_ranges(self.model, ranges))
+    def with_head(self, head: Head) -> FlatBufferSource:
+        return FlatBufferSource(heads.with_head(self.model, head))
 
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         write_model(self.model, open_file(""), metadata)

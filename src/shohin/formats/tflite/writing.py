@@ -34,7 +34,14 @@ ALIGNMENT = 16  # What the schema asks of a buffer's bytes.
 LENGTH_SIZE = 4
 LARGEST_FILE = 2**31 - 1
 _TYPE_CODES = {name: code for code, name in TYPE_NAMES.items()}
-_NEW_OPTIONS = {"MUL": "MulOptions", "MEAN": "ReducerOptions"}  # For operators that an edit adds.
+# For operators that an edit adds.
+_NEW_OPTIONS = {
+    "ADD": "AddOptions",
+    "DIV": "DivOptions",
+    "FULLY_CONNECTED": "FullyConnectedOptions",
+    "MEAN": "ReducerOptions",
+    "MUL": "MulOptions",
+}
 
 
 @dataclass
@@ -202,6 +209,10 @@ def _edited_tables(model: Model, metadata: Mapping[str, bytes]) -> tuple[Any, li
     root.operatorCodes = _listed(root.operatorCodes)
     for table, subgraph in zip(root.subgraphs, model.subgraphs, strict=True):
         _apply_edits(table, subgraph, buffers, root.operatorCodes)
+    for entry in _listed(root.signatureDefs):
+        outputs = model.signatures[(entry.signatureKey or b"").decode(errors="replace")].outputs
+        if {each.tensorIndex for each in _listed(entry.outputs)} != set(outputs.values()):
+            entry.outputs = [_new("TensorMap", name=n, tensorIndex=outputs[n]) for n in outputs]
     names = {name.encode() for name in metadata}
     root.metadata = [entry for entry in _listed(root.metadata) if entry.name not in names]
     for name, entry in metadata.items():

@@ -71,11 +71,11 @@ MEANINGS.update(
 
 def _reshaped(a: Any, change: Callable[[Any], Any]) -> Traced:
     """NumPy works out the shape, from an array that has no elements of its own."""
-    a = traced(a)
-    shape = change(np.broadcast_to(0, a.value.shape)).shape
-    if shape[:1] != a.value.shape[:1]:
-        whole(a, "reshaping")
-    return a.view(lambda x: ops.reshape(x, shape))
+    array = traced(a)
+    shape = change(np.broadcast_to(0, array.value.shape)).shape
+    if shape[:1] != array.value.shape[:1]:
+        whole(array, "reshaping")
+    return array.view(lambda x: ops.reshape(x, shape))
 
 
 @means("reshape")
@@ -100,11 +100,11 @@ def expand_dims(a: Any, axis: Any) -> Traced:
 
 def _reordered(a: Any, change: Callable[[Any], Any]) -> Traced:
     """NumPy works out the order, from an array whose extents are the numbers of its axes."""
-    a = traced(a)
-    order = change(np.empty(range(a.ndim))).shape
+    array = traced(a)
+    order = change(np.empty(range(array.ndim))).shape
     if order[:1] != (0,):
-        whole(a, "transposing")
-    return a.view(lambda x: ops.transpose(x, order))
+        whole(array, "transposing")
+    return array.view(lambda x: ops.transpose(x, order))
 
 
 @means("transpose", "permute_dims")

@@ -50,7 +50,7 @@ def _on_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _running(function: str, a: Any, axis: int | None = None, dtype: Any = None) -> Traced:
     array = traced(a) if dtype is None else call("astype", a, dtype)
-    array, axis = (np.ravel(array), 0) if axis is None else (array, axis)
+    array, axis = (call("ravel", array), 0) if axis is None else (array, axis)
     return by_rows(ops.cumulative(function, _wide(array.value), axis), array, axis=axis)
 
 

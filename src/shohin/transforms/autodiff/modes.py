@@ -1,17 +1,28 @@
-"""What behaves differently while training: dropout, and batch normalisation if asked."""
+"""What behaves differently while training: dropout, quantised ranges, and batch normalisation."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shohin import ops
 from shohin.ir.composites import BatchNorm, Dropout
 from shohin.ir.core import Node, Value, Variable, apply
 from shohin.ir.dtypes import UINT32
 from shohin.ir.graphs import Graph, ancestors, copy_node, inline
+from shohin.ir.quantized import Quantize
 from shohin.ops.random import derive_key, uniform
+from shohin.ops.spellings import respelled_node
 from shohin.runtime.abi import CALL_COUNTER
+from shohin.transforms.autodiff import rounding
+from shohin.transforms.passes import rewrite
+from shohin.transforms.simplify import simplify
+
+
+def respelled(graph: Graph) -> Graph:
+    """Simplified, with each softmax and sigmoid that the file spells out as one operation."""
+    return rewrite(simplify(graph), [respelled_node])
 
 
 def _stored(value: Value) -> Value | None:
@@ -37,15 +48,19 @@ def _with_batch_statistics(
     return apply(norm, x, scale, shift, mean, variance)
 
 
+class InTraining(NamedTuple):
+    outputs: list[Value]
+    statistics: dict[str, Value]  # The next contents of those that batch normalisation stores.
+    overflows: dict[str, Value]  # See `rounding.overflow`.
+
+
 def in_training(
     graph: Graph, arguments: Sequence[Value], key: Value, part: Value, batch_norm: bool
-) -> tuple[list[Value], dict[str, Value]]:
-    """The graph's outputs while training, and the next contents of the stored statistics.
-
-    `part` numbers the micro-batch, so that a sample is dropped alike however a batch is cut.
-    """
+) -> InTraining:
+    """`part` numbers the micro-batch, so that a sample is dropped alike however a batch is cut."""
     updates: dict[str, Value] = {}
-    streams = itertools.count()
+    overflows: dict[str, Value] = {}
+    streams, watched = itertools.count(), rounding.watchers(graph)
 
     def rebuild(node: Node, inputs: list[Value]) -> Sequence[Value]:
         operation = node.operation
@@ -58,6 +73,8 @@ def in_training(
             return [ops.where(chances < operation.rate, 0, x * (1 / (1 - operation.rate)))]
         if batch_norm and isinstance(operation, BatchNorm):
             return [_with_batch_statistics(operation, inputs, updates)]
+        if node in watched and isinstance(operation, Quantize):
+            overflows[watched[node]] = rounding.overflow(operation, *inputs)
         return copy_node(node, inputs)
 
-    return inline(graph, arguments, rebuild), updates
+    return InTraining(inline(graph, arguments, rebuild), updates, overflows)

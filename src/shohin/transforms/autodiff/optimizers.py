@@ -30,10 +30,12 @@ def updates(
     loss: Value,
     rate: Value,
     clip_norm: float | None,
+    boosts: Mapping[str, float],
 ) -> tuple[dict[str, Value], Value]:
     """Every variable's next contents, and the gradients' norm.
 
-    If the loss or the norm is not finite, all variables keep their contents.
+    If the loss or the norm is not finite, all variables keep their contents. `boosts` multiply
+    the rate of some weights.
     """
     with origin("gradient norm"):
         squares = [ops.cast(ops.reduce_sum(each * each), FLOAT32) for each in gradients.values()]
@@ -46,7 +48,7 @@ def updates(
         first_bias, second_bias = (1 - ops.power(beta, count) for beta in settings.betas)
         step_size = ops.cast(rate, FLOAT64) * ops.sqrt(second_bias) / first_bias
         epsilon = settings.epsilon * (1 if settings.epsilon_first else ops.sqrt(second_bias))
-        kept = 1 - ops.cast(rate, FLOAT64) * settings.weight_decay
+        decay = ops.cast(rate, FLOAT64) * settings.weight_decay
     result: dict[str, Value] = {}
     for name, weight in weights.items():
         with origin(f"update of {name}"):
@@ -54,6 +56,7 @@ def updates(
             def scalar(value: Value | float) -> Value | float:
                 return ops.cast(value, weight.dtype) if isinstance(value, Value) else value  # noqa: B023
 
+            boost = boosts.get(name, 1)
             # Or the new moments would be computed early, and wait in memory for the norm.
             gradient = apply(Barrier(), gradients[name])
             gradient = gradient if scale is None else gradient * scalar(scale)
@@ -65,15 +68,15 @@ def updates(
             }
             if settings.kind == "sgd":
                 moments = [each * settings.momentum + gradient for each in old.values()]
-                updated = weight - (moments[0] if moments else gradient) * scalar(rate)
+                updated = weight - (moments[0] if moments else gradient) * scalar(rate * boost)
             else:
                 (first, second), (beta1, beta2) = old.values(), settings.betas
                 first = first + (gradient - first) * (1 - beta1)
                 second = second * beta2 + gradient * gradient * (1 - beta2)
                 decayed = settings.weight_decay and settings.kind == "adamw"
-                change = first * scalar(step_size) / (ops.sqrt(second) + scalar(epsilon))
+                change = first * scalar(step_size * boost) / (ops.sqrt(second) + scalar(epsilon))
                 moments = [first, second]
-                updated = (weight * scalar(kept) if decayed else weight) - change
+                updated = (weight * scalar(1 - decay * boost) if decayed else weight) - change
             pairs = zip([*old.items(), (WEIGHTS + name, weight)], [*moments, updated], strict=True)
             result |= {key: ops.where(finite, after, before) for (key, before), after in pairs}
     result[STEPS] = ops.where(finite, steps + 1, steps)

@@ -20,6 +20,7 @@ def split_frozen_prefix(forward: Graph) -> tuple[Graph, Graph] | None:
             features.update(dict.fromkeys(value for value in node.inputs if value in frozen))
         elif not frozen.isdisjoint(node.inputs):
             frozen.update(node.outputs)
+    features.update(dict.fromkeys(value for value in forward.outputs if value in frozen))
     size = forward.inputs[0].shape[0]
     if not features or any(value.size % size or not value.size for value in features):
         return None

@@ -76,7 +76,7 @@ BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "RIGHT_SHIFT": lambda a, b: a >> ops.clip(b, 0, 8 * a.dtype.itemsize - 1),
     "SQUARED_DIFFERENCE": lambda a, b: (a - b) * (a - b),
 }
-OPERANDS = {"kind": Kind.INTEGER, "operands": (0, 1), "rectifiable": True}
+OPERANDS = {"kind": Kind.INTEGER, "operands": (0, 1)}
 
 
 @operator(*UNARY)

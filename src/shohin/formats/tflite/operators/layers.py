@@ -30,7 +30,7 @@ from shohin.ops.quantization import Multiplier
 from shohin.specs import Array
 
 SAME, VALID = range(2)
-LAYER = {"kind": Kind.INTEGER, "weights": (1, 2), "product": (0, 1, 2), "rectifiable": True}
+LAYER = {"kind": Kind.INTEGER, "weights": (1, 2), "product": (0, 1, 2)}
 TRANSPOSED = {**LAYER, "weights": (1, 3), "product": (2, 1, 3)}
 
 
