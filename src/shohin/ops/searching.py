@@ -8,6 +8,7 @@ from collections.abc import Callable
 from shohin import ops
 from shohin.ir.core import Value
 from shohin.ir.dtypes import INT64
+from shohin.ir.extents import bounds
 from shohin.ir.shapes import require
 from shohin.ops import rearrange
 
@@ -21,7 +22,7 @@ def search_sorted(table: Value, x: Value, right: bool = False) -> Value:
     length, flat = table.shape[-1], ops.reshape(table, [table.size])
     starts = ops.iota((*table.shape[:-1], 1) if table.rank > 1 else ()) * length
     count = ops.full(x.shape, 0, INT64)
-    for bit in reversed(range(int(length).bit_length())):
+    for bit in reversed(range(bounds(length)[1].bit_length())):
         further = count + (1 << bit)
         entry = ops.gather(flat, starts + further - 1, check=False)
         beyond = (entry > x) if right else (entry >= x)
@@ -64,7 +65,9 @@ def unique(
     is_first = ops.pad_constant(ops.reduce_max(differs, 1), [(1, 0)], True)
     starts = true_positions(is_first)
     firsts = ops.gather(order, starts, check=False)
-    counts = ops.pad_constant(starts, [(-1, 1)], total) - starts
+    counts = (
+        ops.concat([ops.slice_axis(starts, 0, 1, None), ops.constant([total], INT64)], 0) - starts
+    )
     groups = ops.cumulative("add", ops.cast(is_first, INT64), 0) - 1
     inverse = ops.scatter(ops.zeros_like(order), order, groups, check=False)
     if not in_order:

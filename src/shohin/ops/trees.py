@@ -1,4 +1,4 @@
-"""Forests of decision trees. Every sample walks down every tree, one level at a time.
+"""Forests of decision trees, from the comparisons that files hold to the `Vote` primitive.
 
 Numbers are compared as unsigned integers in the same order, with NaN between the two infinities
 where that order wraps around. Any comparison, wherever it sends NaN, is then one test of a range.
@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from shohin import ops
-from shohin.ir.core import Value
-from shohin.ir.dtypes import INT64
+from shohin.ir.core import Value, apply
+from shohin.ir.reduction import identity
 from shohin.ir.shapes import require
+from shohin.ir.trees import TREES_AT_ONCE, Vote
 from shohin.specs import Array
-
-_MOST_UNROLLED_LEVELS = 32
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,28 @@ class Forest:
     inside: Array
     outside: Array
 
-    def levels(self) -> list[Array]:
-        """The nodes that lie at each depth."""
-        found = [np.unique(self.roots)]
-        while (branches := found[-1][self.inside[found[-1]] != found[-1]]).size:
-            require(len(found) <= len(self.feature), "one of its trees has a cycle")
-            found.append(np.union1d(self.inside[branches], self.outside[branches]))
-        return found
+
+@dataclass(frozen=True)
+class Votes:
+    """Each vote gives a weight to one target, for the samples that reach one leaf."""
+
+    leaves: Array
+    targets: Array
+    weights: Array
+
+
+def _require_no_cycle(forest: Forest) -> None:
+    """Take away the nodes that none leads to, again and again. Only a cycle's would remain."""
+    count = len(forest.feature)
+    branches = forest.inside != np.arange(count)
+    children = np.stack([forest.inside, forest.outside], 1)
+    parents = np.bincount(children[branches].ravel(), minlength=count)
+    free = np.flatnonzero(parents == 0)
+    while free.size:
+        following, uses = np.unique(children[free[branches[free]]], return_counts=True)
+        parents[following] -= uses
+        free = following[parents[following] == 0]
+    require(not parents.any(), "one of its trees has a cycle")
 
 
 def _ordered(x: Value) -> Value:
@@ -71,28 +85,47 @@ def _records(forest: Forest, like: Value) -> Array:
     return np.stack([each.astype(nan.dtype) for each in columns], 1)
 
 
-def leaves_reached(x: Value, forest: Forest) -> Value:
-    """The leaf of each tree that each row of floats reaches, as [rows, trees]."""
-    rows, width = x.shape
+def _with_votes(
+    records: Array, forest: Forest, votes: Votes, targets: int, function: str
+) -> tuple[Array, Array]:
+    """The records with their leaves filled in, and a matrix with a row of weights for each leaf."""
+    leaves = np.flatnonzero(forest.inside == np.arange(len(records)))
+    require(np.isin(votes.leaves, leaves).all(), "a node that is not a leaf has a vote")
+    # In boosting a leaf votes for one target. Otherwise each has a weight for all of them.
+    first = np.zeros(len(records), np.int64)
+    first[votes.leaves] = votes.targets
+    width = 1 if np.array_equal(first[votes.leaves], votes.targets) else targets
+    first *= width == 1
+    dtype, rows = votes.weights.dtype, np.searchsorted(leaves, votes.leaves)
+    weights = np.full((len(leaves), width), identity(function, dtype), dtype)
+    getattr(np, function).at(weights, (rows, votes.targets - first[votes.leaves]), votes.weights)
+    records[leaves, :3] = np.stack([leaves * 0, first[leaves], np.arange(len(leaves)) * width], 1)
+    return records, weights
+
+
+def vote(x: Value, forest: Forest, votes: Votes, targets: int, function: str = "add") -> Value:
+    """The votes for rows of floats, as [rows, targets], by "add", "minimum" or "maximum"."""
     last = int(forest.feature.max())
-    require(last < width, f"a tree reads feature {last}, but there are only {width}")
-    keys = ops.reshape(_ordered(x), [x.size])
-    starts = ops.iota([rows, 1]) * width
-    table, unsigned = ops.constant(_records(forest, x)), f"u{x.dtype.itemsize}"
-
-    def descend(nodes: Value) -> list[Value]:
-        record = ops.gather(table, nodes, check=False)
-        feature, low, span, inside, outside = (
-            ops.reshape(each, nodes.shape) for each in ops.split(record, 2, [1] * 5)
-        )
-        key = ops.gather(keys, starts + ops.cast(feature, INT64), check=False)
-        within = ops.bitcast(key - low, unsigned) <= ops.bitcast(span, unsigned)
-        return [ops.cast(ops.where(within, inside, outside), INT64)]
-
-    nodes = ops.constant(forest.roots[None], INT64) + starts * 0
-    depth = len(forest.levels()) - 1
-    if depth > _MOST_UNROLLED_LEVELS:
-        return ops.scan(descend, [nodes], [], depth)[0]
-    for _ in range(depth):
-        (nodes,) = descend(nodes)
-    return nodes
+    require(last < x.shape[1], f"a tree reads feature {last}, but there are only {x.shape[1]}")
+    require(
+        len(votes.leaves) == len(votes.targets) == len(votes.weights),
+        "its lists of leaves, targets and weights differ in length",
+    )
+    known = (votes.targets >= 0) & (votes.targets < targets)
+    require(known.all(), "a leaf votes for a target that does not exist")
+    require(len(forest.feature) * targets < 2**31, "its leaves have too many weights")
+    _require_no_cycle(forest)
+    # The kernel takes trees in whole groups, so one more leaf, with no vote, fills the last group.
+    spare = len(forest.feature)
+    filled = Forest(
+        np.pad(forest.roots, (0, -len(forest.roots) % TREES_AT_ONCE), constant_values=spare),
+        *(
+            np.pad(each, (0, 1))
+            for each in (forest.feature, forest.low, forest.high, forest.takes_nan)
+        ),
+        *(np.append(each, spare) for each in (forest.inside, forest.outside)),
+    )
+    records, weights = _with_votes(_records(filled, x), filled, votes, targets, function)
+    tables = records, filled.roots.astype(records.dtype), weights.ravel()
+    operation = Vote(targets, weights.shape[1], function)
+    return apply(operation, _ordered(x), *map(ops.constant, tables))

@@ -7,8 +7,18 @@ import onnx.reference
 import pytest
 from onnx import helper, numpy_helper
 
+import shohin
 from shohin.errors import InputError, ShohinError
-from tests.formats.onnx.building import assert_agrees, floats, integers, run
+from tests.formats.onnx.building import (
+    assert_agrees,
+    floats,
+    integers,
+    reference,
+    run,
+    serialised,
+    source_of,
+)
+from tests.support import assert_close, source_meaning
 
 MODES = ["LEQ", "LT", "GTE", "GT", "EQ", "NEQ"]
 EDGES = np.array([-np.inf, -1, -0.0, 0, 1e-45, 0.1, 1, np.inf, np.nan], np.float32)
@@ -97,7 +107,19 @@ def test_tree_classifiers(classes, bases, positive, transform):
     assert_agrees(*layer("TreeEnsembleClassifier", samples(), ("O", "f4"), **settings))
 
 
-def test_a_tree_too_deep_to_unroll():
+@pytest.mark.parametrize("classes", [1, 3, 19])
+def test_one_program_takes_any_number_of_rows_on_any_threads(classes):
+    trees = forest(2, "target", lambda tree: range(classes), trees=21)
+    model, _ = layer("TreeEnsembleRegressor", samples(), **trees, n_targets=classes)
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", 1, ["rows", 4]))
+    loaded = shohin.load(serialised(model), threads=2)
+    for x in (np.tile(samples(), (3, 1))[:rows] for rows in (5, 1, 600)):
+        (expected,) = reference(model, [x])
+        assert_close(loaded.run(x)["y0"], expected, 1e-6)
+        assert_close(source_meaning(source_of(model), x)[0], expected, 1e-6)
+
+
+def test_a_deep_tree():
     count = 50  # Node n asks whether the feature is n, and leaf 100 + n gives n.
     model, inputs = layer(
         "TreeEnsembleRegressor",

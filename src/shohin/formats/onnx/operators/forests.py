@@ -21,7 +21,7 @@ from shohin.formats.onnx.registry import Strings, operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, FLOAT64
 from shohin.ir.shapes import require
-from shohin.ops.trees import Forest, leaves_reached
+from shohin.ops.trees import Forest, Votes, vote
 from shohin.specs import Array, DType
 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]  # In the order of TreeEnsemble's numbers.
@@ -90,59 +90,14 @@ class _Trees:
         return Forest(trees.roots, trees.features, low, high, takes_nan, inside, outside)
 
 
-@dataclass(frozen=True)
-class _Votes:
-    """Each vote adds a weight to one target, for the samples that reach one leaf."""
-
-    leaves: Array
-    targets: Array
-    weights: Array
-
-
-def _tree_targets(forest: Forest, votes: _Votes) -> Array | None:
-    """The one target that each tree votes for, as in boosting, or None if any votes for more."""
-    tree_of = np.zeros(len(forest.feature), np.int64)
-    tree_of[forest.roots] = np.arange(len(forest.roots))
-    for nodes in forest.levels():
-        tree_of[forest.inside[nodes]] = tree_of[forest.outside[nodes]] = tree_of[nodes]
-    targets = np.zeros(len(forest.roots), np.int64)
-    targets[tree_of[votes.leaves]] = votes.targets
-    expected = targets[tree_of]
-    nodes = np.concatenate(forest.levels())
-    consistent = np.all(expected[votes.leaves] == votes.targets)
-    return targets if consistent and len(np.unique(nodes)) == len(nodes) else None
-
-
-def _scores(x: Value, trees: _Trees, votes: _Votes, count: int, aggregate: str) -> Value:
+def _scores(x: Value, trees: _Trees, votes: Votes, count: int, aggregate: str) -> Value:
     """The trees' votes for each of `count` targets, in the type of the weights."""
-    require(
-        len(votes.leaves) == len(votes.targets) == len(votes.weights),
-        "its lists of leaves, targets and weights differ in length",
-    )
-    require(
-        np.all((votes.targets >= 0) & (votes.targets < count)),
-        "a leaf votes for a target that does not exist",
-    )
     rows = as_rows(x if x.dtype == FLOAT64 else ops.cast(x, FLOAT32))
-    forest, dtype = trees.forest(rows.dtype), votes.weights.dtype
-    reached = leaves_reached(rows, forest)
-    if aggregate in ("MIN", "MAX"):
-        function, unset = ("minimum", np.inf) if aggregate == "MIN" else ("maximum", -np.inf)
-        table = np.full((len(forest.feature), count), unset, dtype)
-        getattr(np, function).at(table, (votes.leaves, votes.targets), votes.weights)
-        best = ops.reduce(function, ops.gather(ops.constant(table), reached, check=False), 1)
-        return ops.where(ops.equal(best, unset), 0, best)
-    targets = _tree_targets(forest, votes) if count > 1 else None
-    table = np.zeros((len(forest.feature), count if targets is None else 1), dtype)
-    columns = votes.targets if targets is None else np.zeros_like(votes.targets)
-    np.add.at(table, (votes.leaves, columns), votes.weights)
-    weights = ops.gather(ops.constant(table), reached, check=False)
-    if targets is None:
-        total = ops.reduce_sum(weights, 1)
-    else:
-        shares = ops.constant(targets[:, None] == np.arange(count), dtype)
-        total = ops.matmul(ops.reshape(weights, reached.shape), shares)
-    return total / len(forest.roots) if aggregate == "AVERAGE" else total
+    function = {"MIN": "minimum", "MAX": "maximum"}.get(aggregate, "add")
+    totals = vote(rows, trees.forest(rows.dtype), votes, count, function)
+    if function != "add":  # A target that no leaf voted for scores zero.
+        return ops.where(ops.equal(ops.absolute(totals), np.inf), 0, totals)
+    return totals / len(trees.roots) if aggregate == "AVERAGE" else totals
 
 
 class _Numbering:
@@ -234,7 +189,7 @@ def regressor(
         target_weights=target_weights, target_weights_as_tensor=target_weights_as_tensor
     )
     leaves = numbering.find(target_treeids, target_nodeids)
-    votes = _Votes(leaves, np.array(target_ids), _precise(x, weights))
+    votes = Votes(leaves, np.array(target_ids), _precise(x, weights))
     scores = _scores(x, trees, votes, n_targets, aggregate_function)
     base = _precise(x, base_values or base_values_as_tensor)
     scores = scores + ops.constant(base) if base.size else scores
@@ -282,7 +237,7 @@ def classifier(
     )
     weights = one_of(class_weights=class_weights, class_weights_as_tensor=class_weights_as_tensor)
     leaves = numbering.find(class_treeids, class_nodeids)
-    votes = _Votes(leaves, np.array(class_ids), _precise(x, weights))
+    votes = Votes(leaves, np.array(class_ids), _precise(x, weights))
     base = _precise(x, base_values or base_values_as_tensor)
     if len(labels) == 2 and len(set(class_ids)) == 1:
         # One score speaks for the second class. It is a probability if no weight is negative.
@@ -346,6 +301,6 @@ def ensemble(
     trees = _Trees(np.array(tree_roots), modes, *(np.pad(each, (0, leaves)) for each in columns))
     if membership_values is not None or _MEMBER in modes:
         trees = _with_members(trees, one_of(membership_values=membership_values))
-    votes = _Votes(count + np.arange(leaves), np.array(leaf_targetids), _precise(x, leaf_weights))
+    votes = Votes(count + np.arange(leaves), np.array(leaf_targetids), _precise(x, leaf_weights))
     scores = _scores(x, trees, votes, n_targets, get_args(Aggregate)[aggregate_function])
     return ops.cast(transformed(scores, get_args(Transform)[post_transform]), x.dtype)

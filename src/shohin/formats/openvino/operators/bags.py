@@ -12,7 +12,6 @@ from shohin.formats.openvino.registry import operator
 from shohin.ir.core import Value
 from shohin.ir.dtypes import INT64, is_float
 from shohin.ir.shapes import require
-from shohin.ops.searching import search_sorted
 
 Reduction = Literal["sum", "mean"]
 
@@ -66,7 +65,9 @@ def bags_by_offsets(
     require(
         indices.rank == offsets.rank == 1, f"{offsets.type} are not offsets into {indices.type}"
     )
-    groups = search_sorted(ops.cast(offsets, INT64), ops.iota(indices.shape), right=True) - 1
+    # An index belongs to the last bag that starts at or before it.
+    starts = _sizes(offsets, indices.size, 1)
+    groups = ops.cumulative("add", starts, 0) - 1
     rows = _weighted_rows(table, indices, weights)
     return _bags(table, rows, groups, offsets.size, default, reduction == "mean")
 

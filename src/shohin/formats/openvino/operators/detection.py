@@ -148,7 +148,7 @@ def prior_box_clustered(
 
 
 def _counting(extent: int, axis: int, rank: int) -> Value:
-    return ops.along_axis(ops.constant(np.arange(extent, dtype=np.int64)), axis, rank)
+    return ops.along_axis(ops.arange(extent), axis, rank)
 
 
 def _ranked(boxes: Value, scores: Value, count: int) -> tuple[Value, Value, Value]:
