@@ -74,6 +74,7 @@ class Inference(Job[InferenceBundle]):
     answers: tuple[Contents, ...] = ()  # To what earlier bundles asked.
     constants: tuple[tuple[str, Contents], ...] = ()  # Inputs that are built in.
     exact: bool = True  # Whether a size that the data decide is asked for, and not made a symbol.
+    fixes_one_row: bool = True  # Whether a single row gets a faster program of its own.
     symbols: tuple[int, ...] = field(default=(), repr=False)  # Their values, as far as are known.
 
     @property
