@@ -113,9 +113,9 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
-    # No gradient passes through the integers, and the scale's share alone would mislead training.
-    x = ops.stop_gradient(x)
-    low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
+    # The gradient passes straight through the rounding, so the range has none.
+    seen = ops.stop_gradient(x)
+    low, high = ops.minimum(ops.reduce_min(seen), 0), ops.maximum(ops.reduce_max(seen), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
     zero = _quantized(-low / scale, None, np.dtype(np.uint8))
     return _quantized(x / scale, zero, zero.dtype), scale, zero

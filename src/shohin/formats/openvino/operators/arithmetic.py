@@ -237,12 +237,11 @@ def fake_quantize(
     require(levels > 1 and is_float(x.dtype), f"cannot round {x.dtype} to {levels} levels")
     flat = ops.equal(low, high)
     factor = (levels - 1) / ops.where(flat, 1, high - low)
-    steps = (ops.clip(x, ops.minimum(low, high), ops.maximum(low, high)) - low) * factor
-    if flat.array is None or flat.array.any():
-        steps = ops.where(flat & (x > high), levels - 1, steps)
-    if low.array is None or high.array is None or np.any(low.array > high.array):
-        steps = ops.where(x <= ops.minimum(low, high), 0, steps)
-        steps = ops.where(x > ops.maximum(low, high), levels - 1, steps)
+    steps = (x - low) * factor
+    if low.array is None or high.array is None or np.any(low.array >= high.array):
+        odd = ops.where(x <= ops.minimum(low, high), 0, steps)
+        odd = ops.where(x > ops.maximum(low, high), levels - 1, odd)
+        steps = ops.where(low < high, steps, odd)
     rounded = whole_steps(steps, None, 0, levels - 1)
     if rounded.array is not None and levels <= 256 and np.isfinite(rounded.array).all():
         rounded = stored(ops.cast(rounded, np.uint8))
