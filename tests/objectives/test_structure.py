@@ -224,3 +224,21 @@ def test_rows_of_attention_that_are_all_masked():
 
     model = model_of(text, never=-np.inf, zero=0.0, **DENSE)
     check(shohin.Trainer(model, "mse"), x, normal(2, 4, 4), DENSE, reference)
+
+
+def test_rows_that_a_mask_picks_before_the_models_own_loss():
+    text = """(float[N,3,5] x, int64[N,3] t) => (float loss) {
+        chosen = GreaterOrEqual(t, zero) found = NonZero(chosen) places = Transpose(found)
+        picked = GatherND(x, places) wanted = GatherND(t, places) z = MatMul(picked, w)
+        first = SoftmaxCrossEntropyLoss(z, wanted)
+        shares = Softmax <axis = 0> (z) weighted = Mul(shares, z)
+        second = ReduceMean <keepdims = 0> (weighted) loss = Add(first, second) }"""
+    trainer = shohin.Trainer(model_of(text, zero=0, **DENSE), "output:loss", shohin.SGD(0))
+
+    def reference(x, y, w):
+        z, wanted = x["x"][x["t"] >= 0] @ w, x["t"][x["t"] >= 0]
+        return F.cross_entropy(z, wanted) + (z.softmax(0) * z).mean()
+
+    for count in (1, 5, 12):
+        t = np.where(np.arange(12)[::-1] < count, classes(4, 12), -7).reshape(4, 3)
+        check(trainer, {"x": normal(4, 3, 5), "t": t}, None, DENSE, reference)

@@ -16,7 +16,7 @@ from shohin import ops
 from shohin.checking import fits_shape
 from shohin.compiler.bundles import SampleAxes
 from shohin.compiler.inference import arguments
-from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
+from shohin.errors import InputError, ModelError, ShohinError
 from shohin.formats.source import Source
 from shohin.ir.control import Scan
 from shohin.ir.core import Value
@@ -24,6 +24,7 @@ from shohin.ir.graphs import Graph
 from shohin.ir.staging import ValueNeeded
 from shohin.specs import Shape, TensorSpec
 from shohin.transforms.batching import batched, is_same_for_fewer, keeps_samples_apart, sample_axes
+from shohin.transforms.padding import at_capacity
 from shohin.transforms.simplify import simplify
 
 _GUESSES = (64, 224, 1)  # For free dimensions, which the layers and their layouts don't depend on.
@@ -39,10 +40,14 @@ def lower(
     inputs = arguments(source, shapes)
     state = {name: ops.constant(array) for name, array in source.state.items()}
     given = [ops.move_axis(x, 0, n) if (n := axes.of_input(k)) else x for k, x in enumerate(inputs)]
+
+    def build() -> Sequence[Value]:
+        return source.lower(given, {**state, **tensors}).outputs
+
     try:
-        made = source.lower(given, {**state, **tensors}).outputs
+        made = build()
     except ValueNeeded as needed:
-        raise UnsupportedError(f"cannot train: {needed}") from None
+        made = at_capacity(build, str(needed))
     outputs = [
         ops.move_axis(y, n, 0) if (n := axes.of_output(k)) else y for k, y in enumerate(made)
     ]
