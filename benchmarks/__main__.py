@@ -13,6 +13,7 @@ TABLES = {
     "callers": "speed",
     "shapes": "shapes",
     "onnx_decoder": "decoder",
+    "forests": "forests",
     "startup": "processes",
     "memory": "memory",
     "growth": "growth",
