@@ -17,3 +17,25 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOHIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+# Peers that CI's main environment lacks on purpose, or that exist for one platform only.
+_MAY_BE_ABSENT = ("flwr", "Flower", "llama_cpp", "onert", "dataset-fashion-mnist")
+
+
+def _fail_if_skipped_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = str(report.longrepr[-1])
+        if not any(name in reason for name in _MAY_BE_ABSENT):
+            report.outcome, report.longrepr = "failed", f"Under CI this may not skip. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped_in_ci((yield))

@@ -98,6 +98,7 @@ class Paging(enum.Flag):
     OPTIMISER = enum.auto()
     GRADIENTS = enum.auto()
     WEIGHTS = enum.auto()
+    BATCH = enum.auto()  # The inputs, of which a micro-batch is read at a time.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _LADDER = (
     _STATE,
     _STATE | Paging.GRADIENTS,
     _STATE | Paging.GRADIENTS | Paging.WEIGHTS,
+    ~Paging.NOTHING,
 )
 
 

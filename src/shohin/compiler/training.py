@@ -93,7 +93,8 @@ class _Programs:
     def _with_paging(self, planned: Planned, paging: Paging) -> Planned:
         if paging & ~Paging.FROZEN:
             is_paged = self._paged_variables(paging).__contains__
-            planned = planned.with_paged(is_paged, Paging.GRADIENTS in paging)
+            batch = Paging.BATCH in paging and not self._job.after_prefix
+            planned = planned.with_paged(is_paged, Paging.GRADIENTS in paging, batch)
         return planned.with_released() if Paging.FROZEN in paging else planned
 
     def _measured(self, planned: Planned, choices: Choices, paging: Paging) -> Candidate:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shohin.compiler.bundles import Paging
+from shohin.runtime.abi import INPUTS
 from shohin.sizes import format_size
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ _PAGED_KINDS = {
     Paging.OPTIMISER: "optimiser state",
     Paging.GRADIENTS: "gradients",
     Paging.WEIGHTS: "weights",
+    Paging.BATCH: "the batch",
 }
 
 
@@ -98,6 +100,6 @@ def plan_of(session: Session, shaped: Shaped) -> Plan:
         placements=estimate.placements,
         timeline=estimate.timeline,
         compile_peak=session.model.compile_peak,
-        written=estimate.written,
+        written=estimate.written + sum(r.bytes for r in regions if r.name.startswith(INPUTS)),
         paged_kinds=tuple(name for kind, name in _PAGED_KINDS.items() if kind in bundle.paging),
     )

@@ -22,6 +22,7 @@ from shohin.errors import CheckpointError, InputError, MemoryBudgetError, Unsupp
 from shohin.losses import Labels, Loss, Measurement
 from shohin.losses.base import OnOneOutput, is_real
 from shohin.runtime import cache, limits, memory
+from shohin.runtime.abi import INPUTS
 from shohin.runtime.paging import is_on_disk, paging_failed
 from shohin.runtime.pool import thread_count
 from shohin.runtime.workspace import Executable, StepTime, Workspace
@@ -34,7 +35,7 @@ from shohin.training.ports import fill_inputs, fill_labels, measure
 from shohin.training.state import State
 
 _log = logging.getLogger("shohin")
-_HEADROOM = 2 * MEBIBYTE  # For what the interpreter touches later: library pages, small arrays.
+_HEADROOM = 5 * MEBIBYTE // 4  # For what the interpreter touches later, such as library pages.
 _NOISE = MEBIBYTE  # How much the interpreter's size differs from run to run.
 _KEPT_SHAPES = 8
 
@@ -140,6 +141,9 @@ class Session:
         return executable, measure(executable, loss, behaviour, count, labels)
 
     def run(self, executable: Executable) -> None:
+        for name, paged in self._workspace.on_disk.items():
+            if name.startswith(INPUTS):
+                paged.pages.release()
         executable.run()
         if paging_failed(self._workspace):
             raise CheckpointError(
@@ -270,6 +274,8 @@ class Session:
             if self.options.memory or self._loaded is None:
                 self.state.arrange(bundle)
             self._loaded = bundle
+        if Paging.BATCH in bundle.paging:  # The batch is in memory while it is written.
+            self._workspace.arena.release()
         key = id(bundle.programs[program]), program
         if key not in self._executables:
             self._executables[key] = Executable(bundle.programs[program], self._workspace)

@@ -13,7 +13,7 @@ import numpy as np
 from shohin.compiler.bundles import TrainingBundle
 from shohin.errors import InputError
 from shohin.runtime import memory
-from shohin.runtime.abi import GRADIENTS, STEPS, WEIGHTS
+from shohin.runtime.abi import GRADIENTS, INPUTS, STEPS, WEIGHTS
 from shohin.runtime.memory import Pages
 from shohin.runtime.paging import PagingFile, start_paging
 from shohin.runtime.workspace import Workspace
@@ -90,11 +90,13 @@ class State:
         """Those that leave memory go first, to make room for those that come."""
         for name in sorted(self.names, key=lambda each: each not in bundle.paged):
             self._put(name, self.size(name), name in bundle.paged)
-        for name in [each for each in self._workspace.on_disk if each.startswith(GRADIENTS)]:
+        for name in [
+            each for each in self._workspace.on_disk if each.startswith((GRADIENTS, INPUTS))
+        ]:
             del self._workspace.on_disk[name]
         for program in bundle.programs.values():
             for region in program.regions:
-                if region.name.startswith(GRADIENTS):
+                if region.name.startswith((GRADIENTS, INPUTS)):
                     self._put(region.name, region.bytes, paged=True)
         if bundle.paged:
             start_paging(self._workspace)
