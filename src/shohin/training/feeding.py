@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, TypeAlias
@@ -14,7 +15,9 @@ from shohin.data.augmenting import Variation
 from shohin.data.batches import batch_shapes
 from shohin.data.examples import BatchBuffers, Examples, loading_bytes
 from shohin.data.inputs import Feed
-from shohin.data.loading import Loader
+from shohin.data.labels import OWN
+from shohin.data.loading import Loader, Output
+from shohin.data.masks import MaskRecords
 from shohin.data.records import Records
 from shohin.data.splitting import split
 from shohin.errors import InputError
@@ -33,8 +36,14 @@ _DECODERS_BYTES = 3 << 20  # What stays resident once real files have been liste
 
 
 class Feeding:
-    def __init__(self, description: Description, options: Options) -> None:
-        self.description, self.options = description, options
+    def __init__(
+        self,
+        description: Description,
+        options: Options,
+        examine: Callable[[Sequence[Shape]], Sequence[Scores]],
+    ) -> None:
+        """`examine` finds the outputs that the loss takes, for inputs of some shapes."""
+        self.description, self.options, self._examine = description, options, examine
         recorded, own = Usage.from_metadata(description.metadata), description.training
         self.targets = Targets(description, options, recorded)
         self.loader = Loader(
@@ -187,7 +196,20 @@ class Feeding:
                 callback({"event": "checking", "data": records.name, "done": done, "total": total})
 
         self.targets.check()
-        return self.loader.examples(records, self.targets.outputs(), report)
+        outputs = self.targets.outputs()
+        if isinstance(records, MaskRecords) and outputs[0].loss != OWN:
+            outputs = [self._sized(outputs[0], records), *outputs[1:]]
+        return self.loader.examples(records, outputs, report)
+
+    def _sized(self, output: Output, records: MaskRecords) -> Output:
+        """A model with free sides may give masks smaller than its images, and not say so."""
+        if output.extents is not None and None not in output.extents:
+            return output
+        with records.naming(0):
+            image = self.feeds[0].convert(records.read(0)[0][0])
+        scores = self._examine(self._batched([image.shape]))[0]
+        axis = scores.class_axis % len(scores.shape) - 1
+        return replace(output, extents=scores.shape[1:], class_axis=axis)
 
     def _check_options(self, training: Examples) -> None:
         """Refuse those that this data would ignore."""

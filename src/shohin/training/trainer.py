@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from shohin import checking
 from shohin.compiler.client import described
 from shohin.compiler.identity import ModelHandle
+from shohin.compiler.precision import checked_precision
 from shohin.data.augmenting import parse_augment
 from shohin.data.examples import BatchBuffers
 from shohin.data.inputs import Normalize, given_shapes, parse_normalize
@@ -21,7 +22,7 @@ from shohin.data.tokens import read_tokenizer
 from shohin.errors import InputError, UnsupportedError
 from shohin.losses import LossChoice, chosen_loss
 from shohin.sizes import parse_size
-from shohin.specs import Array, TrainingSettings
+from shohin.specs import Array, Loading, TrainingSettings
 from shohin.training import evaluating, exporting, fitting
 from shohin.training.keeping import Keeper
 from shohin.training.optimizers import SGD, Adam, default_optimizer, head_rate, optimizer_settings
@@ -84,6 +85,7 @@ class Trainer:
         class_weights: For cross_entropy: a number for each class, or "balanced".
         add_head: Put a new classifier on a model that has none, pooling as it needs.
         add_classes: Keep the model's classes, and add the data's new ones.
+        precision: "bfloat16" lets products take such operands, where the processor has them.
     """
 
     def __init__(
@@ -116,9 +118,11 @@ class Trainer:
         class_weights: Sequence[float] | str | None = None,
         add_head: bool = False,
         add_classes: bool = False,
+        precision: str = "float32",
     ) -> None:
         # Under a budget, even parsing the model is left to a child process.
-        handle = ModelHandle(model, isolated=None if memory is None else True)
+        loading = Loading(checked_precision(precision))
+        handle = ModelHandle(model, loading, isolated=None if memory is None else True)
         description = described(handle, with_classes=True)
         own = description.training or TrainingSettings()
         if own.refusals:
