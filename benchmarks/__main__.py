@@ -17,6 +17,7 @@ TABLES = {
     "startup": "processes",
     "memory": "memory",
     "growth": "growth",
+    "jobs": "jobs.table",
 }
 
 if __name__ == "__main__":
