@@ -78,7 +78,7 @@ def free_graph(lower: Lower, job: Inference, assumptions: Assumptions, settles: 
 
     built = assumptions.settled(build)
     with extents.judged_by(assumptions):
-        for rows in _rows_of_layers(built.graph):
+        for rows in _rows_of_layers(built.graph) if job.fixes_one_row else ():
             if rows <= 1:
                 raise _OneRow(rows)
     return built

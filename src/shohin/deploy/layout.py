@@ -2,6 +2,9 @@
 
 arena:    the pool | tables of steps and addresses | the state | each call's tensors, overlaid
 weights:  a header | the state as it starts, less its trailing zeros | constants
+
+An export with free extents keeps the cells of its sheet after the tables, twice: as they are, and
+as they are being tried.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from shohin.backend.codegen.target import Target
 from shohin.backend.kernels.kernel import round_up
 from shohin.compiler.assembly import raw_bytes
 from shohin.deploy import stored
+from shohin.deploy.ranges import Ranges
 from shohin.runtime import abi
 from shohin.runtime.program import Program
 from shohin.specs import Array, TensorSpec
@@ -52,6 +56,7 @@ class Deployment:
     step: TrainingEntry | None = None
     initial: Mapping[str, Array] = field(default_factory=dict)  # Other variables start as zeros.
     manifest: Mapping[str, Any] = field(default_factory=dict)  # Stored with the state.
+    ranges: Ranges | None = None  # Those of `run`, if it takes its extents at the call.
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -78,10 +83,14 @@ class Layout:
         self.tables = 8 * (abi.POOL_THREAD_LINES + self.threads * abi.LINE)
         steps = [step for program in programs for step in program.steps]
         words = sum(abi.STEP_WORDS + len(step.arguments) for step in steps)
-        self.state = round_up(self.tables + 8 * words, abi.ALIGNMENT)
+        ranges = deployment.ranges
+        self.cells = round_up(self.tables + 8 * words, abi.ALIGNMENT)
+        self.cells_bytes = round_up(8 * len(ranges.sheet.cells), abi.ALIGNMENT) if ranges else 0
+        self.state = self.cells + 2 * self.cells_bytes
         self.tensors = self.state + self.state_bytes
         self.arena_bytes = self.tensors + round_up(
-            max(program.arena_bytes for program in programs), abi.ALIGNMENT
+            ranges.arena_bytes if ranges else max(program.arena_bytes for program in programs),
+            abi.ALIGNMENT,
         )
 
         self._constants = {
@@ -96,6 +105,9 @@ class Layout:
         self.code_offsets: dict[str, int] = {}
         self.step_tables: dict[str, int] = {}
         self.words: list[tuple[int, int]] = []  # The tables: each word's base and offset.
+        self.added_cells: dict[
+            int, int
+        ] = {}  # By word: the cell that holds the rest of its offset.
         for name, program in self.programs.items():
             self.code += bytes(-len(self.code) % PAGE)
             self.code_offsets[name] = len(self.code)
@@ -103,6 +115,7 @@ class Layout:
             self._add_tables(name, program)
 
         shape = repr((self.words, self.arena_bytes, [each[1:] for each in self._ports()])).encode()
+        shape += repr((ranges, self.added_cells)).encode() if ranges else b""
         identity = hashlib.sha256(self.code + shape + self.manifest).digest()[:16]
         self.weights_header = stored.header(stored.WEIGHTS, identity, self.weights_bytes)
         self.state_header = stored.header(
@@ -153,6 +166,7 @@ class Layout:
             else (IN_WEIGHTS, self._constant_offsets[region.name])
             for region in program.regions
         ]
+        regions.append((NUMBER, 0))  # The last is that of the extents which kernels read.
         rows, entries = [], program.code.entries
         for step in program.steps:
             assert step.kind not in (abi.RELEASE, abi.FETCH)
@@ -164,9 +178,18 @@ class Layout:
             }
             rows += [row[word] for word in range(abi.STEP_WORDS)]
             for region, offset in step.arguments:
-                self.words.append((regions[region][0], regions[region][1] + offset))
+                self._add_word(program, *regions[region], offset)
         self.step_tables[name] = self.tables + 8 * len(self.words)
-        self.words += rows
+        for number, (base, offset) in enumerate(rows):
+            if number % abi.STEP_WORDS == abi.STEP_COUNT:
+                self._add_word(program, base, 0, offset)
+            else:
+                self.words.append((base, offset))
+
+    def _add_word(self, program: Program, base: int, start: int, size: int) -> None:
+        if program.sizing is not None:
+            self.added_cells[len(self.words)], size = size, 0
+        self.words.append((base, start + size))
 
     def weights(self) -> Iterator[bytes | memoryview]:
         """The file of weights, in pieces."""

@@ -33,14 +33,18 @@ def _tensors(
         if spec.quantization is not None and len(spec.quantization.scale) == 1:
             scale, zero_point = spec.quantization.scale[0], spec.quantization.zero_point[0]
         shape = "{" + ", ".join(map(str, extents or [0])) + "}"
-        fields = [_string(spec.name), _string(port.dtype), len(extents), shape, port.bytes]
-        fields += [layout.tensors + port.offset, repr(float(scale)), zero_point]
+        place = [port.bytes, layout.tensors + port.offset]
+        if layout.deployment.ranges:  # Sizes are then cells, which the header looks up.
+            place = [port._replace(shape=()).bytes, port.offset]
+        fields = [_string(spec.name), _string(port.dtype), len(extents), shape, *place]
+        fields += [repr(float(scale)), zero_point]
         rows.append("    {" + ", ".join(map(str, fields)) + "},")
     return "\n".join([*rows, "    {NULL, NULL, 0, {0}, 0, 0, 0.0, 0},"])
 
 
 def _failures(layout: Layout) -> str:
-    return "".join(
+    refusal = f'    case {symbols.BAD_SHAPE}: return "the object does not take these extents";\n'
+    return refusal * bool(layout.deployment.ranges) + "".join(
         f"    case {symbols.failure_base(layout, name) + number}: return "
         f"{_string(': '.join([*filter(None, step.origins), step.complaint]))};\n"
         for name, program in layout.programs.items()
@@ -51,6 +55,30 @@ def _failures(layout: Layout) -> str:
 
 def _template(name: str) -> Template:
     return Template(resources.files(__package__).joinpath(name).read_text())
+
+
+def _tensor_tables(layout: Layout, names: dict[str, str]) -> str:
+    run, ranges = layout.deployment.run, layout.deployment.ranges
+    tables = {
+        "inputs": _tensors(layout, run.inputs, run.program.inputs),
+        "outputs": _tensors(layout, run.outputs, run.program.outputs),
+    }
+    if ranges is None:
+        return _template("tensors.h.in").substitute(names | tables)
+    lines = [
+        # A name must not end the comment.
+        f" *   {_string(each.description).replace('*', '_')}, "
+        f"{each.values[0]} to {each.values[-1]}\n"
+        for each in ranges.extents
+    ]
+    return _template("resizing.h.in").substitute(
+        names | tables,
+        descriptions="".join(lines),
+        count=len(lines),
+        bad_shape=symbols.BAD_SHAPE,
+        cells_offset=layout.cells,
+        tensors_offset=layout.tensors,
+    )
 
 
 def header_source(layout: Layout, prefix: str) -> str:
@@ -82,8 +110,7 @@ def header_source(layout: Layout, prefix: str) -> str:
         rank=max([1, *(len(port.shape) for port in ports)]),
         input_count=len(run.inputs),
         output_count=len(run.outputs),
-        inputs=_tensors(layout, run.inputs, run.program.inputs),
-        outputs=_tensors(layout, run.outputs, run.program.outputs),
+        tensors=_tensor_tables(layout, names),
         bad_arena=symbols.BAD_ARENA,
         bad_weights=symbols.BAD_WEIGHTS,
         bad_state=symbols.BAD_STATE,

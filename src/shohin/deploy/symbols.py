@@ -22,6 +22,7 @@ from shohin.specs import DType
 
 # Statuses. A positive one is a failed step's number, counted from `failure_base`.
 BAD_ARENA, BAD_WEIGHTS, BAD_STATE, BAD_THREADS, BAD_SAMPLES, NOT_FINITE = range(-1, -7, -1)
+BAD_SHAPE = -7
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 # The caller's struct, which is copied to the pool's semaphore line.
@@ -105,7 +106,57 @@ def _init(layout: Layout, prefix: str) -> _Symbol:
     given = layout.stored_state_bytes
     code.fill(code.at(layout.state), given, code.at(stored.HEADER_BYTES, "%weights"))
     code.fill(code.at(layout.state + given), layout.state_bytes - given)
+    if ranges := layout.deployment.ranges:
+        code.fill(code.at(layout.cells), layout.cells_bytes)
+        largest = code.local(INDEX, len(ranges.extents))
+        for number, extent in enumerate(ranges.extents):
+            (largest + number).store(extent.values[-1])
+        code.invoke(code.at(0, "@.resize"), code.table, largest)
     return code
+
+
+def _resize(layout: Layout, prefix: str) -> _Symbol:
+    """Nothing changes unless the extents are taken. Each word then moves as its cell does."""
+    code, ranges = _Symbol(layout, f"{prefix}_resize", "ptr %extents"), layout.deployment.ranges
+    program = layout.programs["run"]
+    assert ranges is not None and program.sizing is not None
+    code.require_state(layout)
+    code.finish_if(code.address("%extents").equals(0), BAD_SHAPE)
+    cells, trial = code.at(layout.cells), code.at(layout.cells + layout.cells_bytes)
+    code.fill(trial, layout.cells_bytes, code.at(0, "@.cells"))
+    for number, extent in enumerate(ranges.extents):
+        value = (code.at(0, "%extents") + number).load()
+        code.finish_if(~(value - extent.values[0]).within(len(extent.values)), BAD_SHAPE)
+        for symbol in extent.symbols:
+            (trial + symbol).store(value)
+    filler = code.at(program.code.entries[program.sizing.filler], "@.code")
+    code.invoke(filler, code.at(0, "@.rows"), code.address(trial.text), len(ranges.sheet.rows), 0)
+    for cell in ranges.checks:
+        code.finish_if((trial + cell).load() < 0, BAD_SHAPE)
+    code.finish_if((trial + ranges.arena_cell).load() > ranges.arena_bytes, BAD_SHAPE)
+    for number in code.loop(0, len(layout.added_cells)):
+        word, cell = ((code.at(0, "@.added") + (number * 2 + part)).load() for part in range(2))
+        place = code.at(layout.tables) + word
+        place.store(place.load() + (trial + cell).load() - (cells + cell).load())
+    code.fill(cells, layout.cells_bytes, trial)
+    return code
+
+
+def _sheet_data(layout: Layout, prefix: str) -> list[str]:
+    if (ranges := layout.deployment.ranges) is None:
+        return []
+    cells = np.zeros(layout.cells_bytes // 8, "<i8")
+    cells[: len(ranges.sheet.cells)] = ranges.sheet.cells
+    tables = {
+        "cells": cells,
+        "rows": ranges.sheet.rows or [0],
+        "added": list(layout.added_cells.items()),
+    }
+    # Called by this name, it needs no table of procedures.
+    return [f"@.resize = internal alias i64 (ptr, ptr), ptr @{prefix}_resize"] + [
+        f"@.{name} = internal constant {_bytes(np.array(table, '<i8').tobytes())}, align 8"
+        for name, table in tables.items()
+    ]
 
 
 def _drive(code: _Symbol, layout: Layout, name: str) -> None:
@@ -213,6 +264,7 @@ def _bytes(contents: bytes | bytearray) -> str:
 
 def object_file(layout: Layout, prefix: str) -> bytes:
     makers = [_init, _run, _share, _work, _stop, *([_step] if layout.deployment.step else [])]
+    makers += [_resize] if layout.deployment.ranges else []
     functions = [make(layout, prefix) for make in makers]
     functions += [_forwarder(layout, ".wait", _WAIT), _forwarder(layout, ".post", _POST)]
     tables = np.array([offset << 2 | base for base, offset in layout.words], "<i8").tobytes()
@@ -222,6 +274,7 @@ def object_file(layout: Layout, prefix: str) -> bytes:
         "{ unreachable }",
         f"@.tables = internal constant {_bytes(tables)}, align 8",
         f"@.manifest = internal constant {_bytes(layout.manifest)}",
+        *_sheet_data(layout, prefix),
         *(function.text() for function in functions),
     ]
     return compile_object("\n".join(parts), layout.deployment.target)
