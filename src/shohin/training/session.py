@@ -19,7 +19,7 @@ from shohin.compiler.client import compile
 from shohin.compiler.identity import ModelHandle
 from shohin.compiler.jobs import Answer, Budget, Examine, Job, Layouts, Task, Training
 from shohin.errors import CheckpointError, InputError, MemoryBudgetError, UnsupportedError
-from shohin.losses import Labels, Loss, Measurement
+from shohin.losses import Labels, Loss, Measurement, Scores
 from shohin.losses.base import OnOneOutput, is_real
 from shohin.runtime import cache, limits, memory
 from shohin.runtime.abi import INPUTS
@@ -69,7 +69,7 @@ class Session:
 
     def __init__(self, model: ModelHandle, description: Description, options: Options) -> None:
         self.model, self.description, self.options = model, description, options
-        self.feeding = Feeding(description, options)
+        self.feeding = Feeding(description, options, self._examine)
         self.lock = threading.RLock()
         self.spare = 0  # Bytes of the budget that the caller has asked for.
         self.features: Features | None = None
@@ -214,8 +214,10 @@ class Session:
     def loss_for(self, shapes: Sequence[Shape]) -> Loss:
         """The loss to compile, for labels like the latest."""
         targets, samples = self.feeding.targets, shapes[0][0] if shapes and shapes[0] else 1
-        job = Examine(self.task, tuple(shapes))
-        return targets.loss.fitted(targets.form, samples, lambda: self.compile(job))
+        return targets.loss.fitted(targets.form, samples, lambda: self._examine(shapes))
+
+    def _examine(self, shapes: Sequence[Shape]) -> tuple[Scores, ...]:
+        return self.compile(Examine(self.task, tuple(shapes)))
 
     def _for_shapes(self, shapes: tuple[Shape, ...]) -> Shaped:
         key = shapes, self.feeding.targets.loss, self.feeding.targets.form
