@@ -147,6 +147,8 @@ class Executable:
     def _limit_stride(self, heaviest: int) -> None:
         """`heaviest` is the most operations, or bytes, that any one step may take."""
         most = min(_OPERATIONS_PER_CALL // max(heaviest, 1), _STEPS_PER_CALL)
+        if self.program.ports("rate"):  # A training step must not be left with half its update.
+            most = _STEPS_PER_CALL
         self._stride = max(most, len(self._steps))
         self._start: tuple[ctypes.c_int64, ...] = ()
 
