@@ -120,6 +120,8 @@ def compile_model(
     check_step_options(settings, train is not None)
     if train is not None and constants:
         raise click.UsageError("--constant cannot be used with --train")
+    if train is not None and any(isinstance(n, range) for _, shape in shapes for n in shape):
+        raise click.UsageError("a range in --shape cannot be used with --train")
     check_name(name)
     if output.exists() and not output.is_dir():
         raise InputError(f"cannot write into {output}: it is not a folder")
@@ -157,13 +159,16 @@ def _report(layout: Layout, files: list[Path], as_json: bool) -> None:
         say_json({"files": list(map(str, files)), **counts, "total_bytes": layout.total_bytes})
         return
     say(f"Wrote {', '.join(path.name for path in files)} in {files[0].parent}")
-    run = layout.deployment.run
+    run, ranges = layout.deployment.run, layout.deployment.ranges
+    for number, extent in enumerate(ranges.extents if ranges else ()):
+        say(f"Extent {number}: {extent.description}, {extent.values[0]} to {extent.values[-1]}")
     for kind, specs, ports in (
         ("Input", run.inputs, run.program.inputs),
         ("Output", run.outputs, run.program.outputs),
     ):
         for spec, port in zip(specs, ports, strict=True):
-            say(f"{kind} {spec.name}: {port.dtype} {list(port.shape)}")
+            shape = f"up to {ranges.largest(port.shape)}" if ranges else list(port.shape)
+            say(f"{kind} {spec.name}: {port.dtype} {shape}")
     parts = ", ".join(f"{part} {format_size(size)}" for part, size in sizes.items())
     say(f"It takes {format_size(layout.total_bytes)}: {parts}")
 
