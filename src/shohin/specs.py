@@ -92,7 +92,8 @@ class TrainingSettings:
     sum_over_batch: bool = False
     batch_size: int | None = None
     epochs: int | None = None
-    trained: tuple[str, ...] | None = None  # Parameter names; None for all.
+    trained: tuple[str, ...] | None = None  # Parameter names; None for what `train` picks.
+    train: str = "all"
     batch_norm: bool = False  # Whether it uses and updates the batch's statistics.
     loss_factor: float = 1.0  # Multiplies `loss`, for a file that sums where we average.
 

@@ -56,7 +56,10 @@ def export(model: Trainable, job: Export) -> None:
         stored = np.frombuffer(state, variable.dtype, variable.size, offset)
         contents[name] = stored.reshape(variable.shape)
         offset += stored.nbytes
-    write_trained(model, contents, Path(job.path), job.metadata)
+    if job.only_adapter:
+        model.with_contents(contents).write_adapter(Path(job.path))
+    else:
+        write_trained(model, contents, Path(job.path), job.metadata)
 
 
 def write_trained(

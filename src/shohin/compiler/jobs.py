@@ -207,3 +207,4 @@ class Export(Job[None]):
     metadata: Mapping[str, str]
     path: str
     state: str  # A file of the trained tensors, end to end, as they are stored.
+    only_adapter: bool = False  # In the form that the format itself has for one.

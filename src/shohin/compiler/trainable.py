@@ -85,6 +85,7 @@ class Trainable:
             )
 
     def _look_at(self, source: Source, shapes: Sequence[Shape] | None) -> None:
+        source = source.left_compressed() if layers.lora_rank(self.task.train) else source
         self.source = source.training_also(self._named)
         self._graph, self._layers = survey(self.source, shapes, self.task.sample_axes)
 
@@ -178,8 +179,14 @@ class Trainable:
             if name not in self.tensors and (not self._fixed or name in self._named)
         }
         self._merged = rounded.keys() & self.adapters.keys()  # Added to the weights, and rounded.
-        for name, adapter in self.adapters.items():
-            factors = lora.initial_factors(adapter, rank, self._random)
+        self._compressed = lora.compressed_layers(
+            self._graph, self.source.compressed if rank else ()
+        )
+        if self._fixed:
+            self._compressed = {n: s for n, s in self._compressed.items() if n in self._named}
+        operands = {name: adapter.operand.shape for name, adapter in self.adapters.items()}
+        for name, operand in (operands | self._compressed).items():
+            factors = lora.initial_factors(operand, rank, self._random)
             self.tensors |= zip(
                 lora.adapter_names(name), (Stored(a, (0, 1)) for a in factors), strict=True
             )
@@ -214,7 +221,8 @@ class Trainable:
 
     def stand_ins(self) -> dict[str, Value]:
         """What the reader is given in place of the file's tensors."""
-        factors, found = {each for n in self.adapters for each in lora.adapter_names(n)}, {}
+        adapted = (*self.adapters, *self._compressed)
+        factors, found = {each for name in adapted for each in lora.adapter_names(name)}, {}
         for name, stored in self.tensors.items():
             if name not in factors:
                 in_file_layout = ops.transpose(self.variables[name], inverse_order(stored.order))
@@ -231,7 +239,8 @@ class Trainable:
     def adapted(self, graph: Graph) -> Graph:
         """A graph that was lowered from `stand_ins`, made ready to differentiate."""
         graph = respelled(rounding.with_soft_integers(graph))
-        factors = {name: self._factors(name) for name in self.adapters if name not in self._merged}
+        adapted = (*self.adapters, *self._compressed)
+        factors = {name: self._factors(name) for name in adapted if name not in self._merged}
         return lora.with_adapters(graph, factors, self.source.parameters) if factors else graph
 
     def _lowered(self, loss: Loss, shapes: Sequence[Shape]) -> Graph:
@@ -286,4 +295,7 @@ class Trainable:
         for name, adapter in self.adapters.items():
             factors = [arrays.pop(each) for each in lora.adapter_names(name)]
             arrays[name] = adapter.merged(self.source.parameters[name], *factors)
-        return self.source.with_tensors(arrays)
+        names = {name: lora.adapter_names(name) for name in self._compressed}
+        pairs = {name: (arrays.pop(a), arrays.pop(b)) for name, (a, b) in names.items()}
+        source = self.source.with_tensors(arrays)
+        return source.with_factors(pairs) if pairs else source

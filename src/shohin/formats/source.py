@@ -6,7 +6,7 @@ import contextlib
 import copy
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -76,6 +76,7 @@ class Source(ABC):
     metadata: Mapping[str, str] = {}
     training: TrainingSettings | None = None
     reads_adapters = False  # Whether the reader itself applies `Loading.adapter`.
+    compressed: Collection[str] = ()  # Weights in blocks, which `with_factors` can change.
     companions: Sequence[Path] = ()  # The other files that were read.
 
     @property
@@ -117,6 +118,18 @@ class Source(ABC):
     def out_of_training_mode(self) -> Source:
         """The model as it should be deployed, if it was saved with dropout or the like at work."""
         return self
+
+    def left_compressed(self) -> Source:
+        """The model with none of `compressed` among its parameters, as LoRA wants it."""
+        return self
+
+    def with_factors(self, factors: Mapping[str, tuple[Array, Array]]) -> Source:
+        """The model in which the layers of these `compressed` weights add (x A) B."""
+        raise NotImplementedError
+
+    def write_adapter(self, path: Path) -> None:
+        """Write only the factors, in a form that the format's own runtime reads."""
+        raise NotImplementedError
 
     def training_also(self, names: Container[str]) -> Source:
         """The model with these of its buffers among its parameters."""

@@ -32,15 +32,6 @@ class Sample:
     learnt: list[range]  # The places of those that the model should predict.
 
 
-def is_corpus(data: Any) -> bool:
-    """Whether this is text in some form, and not ids already."""
-    if isinstance(data, str | os.PathLike):
-        return Path(data).suffix.lower() not in (".npy", ".npz")
-    is_list = hasattr(data, "__len__") and not isinstance(data, Mapping) and len(data) > 0
-    first = next(iter(data)) if is_list else None
-    return isinstance(first, str) or (isinstance(first, Mapping) and "ids" not in first)
-
-
 class Reader:
     def __init__(self, file: Container, longest: int, window: int) -> None:
         """No sample has more than `longest` ids, and a text file is cut into `window`s."""

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from shohin.errors import InputError
 from shohin.losses.base import Labels, Loss, Measurement, OnOneOutput, Scores
+from shohin.losses.language import NextToken
 from shohin.losses.sequences import Transcription
 from shohin.losses.several import Several
 from shohin.losses.standard import (
@@ -38,6 +39,7 @@ def loss_named(name: object) -> Loss:
         BinaryCrossEntropy(),
         Transcription(),
         Reconstruction(),
+        NextToken(),
     )
     for loss in named:
         if name == loss.name:

@@ -38,24 +38,42 @@ def pattern_for(session: Session, suffix: str) -> Pattern:
 
 def export(session: Session, path: Path) -> None:
     """Under a budget it follows a pattern where it can, since a reader might not fit."""
-    state = session.state
-    if session.options.memory and (pattern := pattern_for(session, path.suffix)).files:
+    # A GGUF file has none, as what was learnt decides its types, and its reader is small.
+    if (
+        session.options.memory
+        and not _is_gguf(session)
+        and (pattern := pattern_for(session, path.suffix)).files
+    ):
         session.unload()
-        _follow(pattern, state, path)
-        return
+        _follow(pattern, session.state, path)
+    else:
+        _in_compiler(session, path, only_adapter=False)
+
+
+def _is_gguf(session: Session) -> bool:
+    return session.description.format.startswith("GGUF")
+
+
+def _in_compiler(session: Session, path: Path, only_adapter: bool) -> None:
+    state = session.state
     session.unload()
     try:  # The tensors go by way of a file, as the compiler may be another process.
         with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".part") as file:
             file.writelines(state.pieces(state.trained_names))
             file.flush()
             what = session.task, session.shapes, state.layouts, metadata_of(session)
-            session.compile(Export(*what, str(path.absolute()), file.name))
+            session.compile(Export(*what, str(path.absolute()), file.name, only_adapter))
     except OSError as error:
         raise InputError(f"cannot export by way of {cache_folder()}: {error.strerror}") from None
 
 
 def export_adapter(session: Session, path: Path) -> None:
-    state = session.state
+    """A GGUF model's LoRA takes llama.cpp's or PEFT's form, unless the name is a .safetensors."""
+    state, suffix = session.state, path.suffix.lower()
+    is_lora = all(name.endswith((".lora_a", ".lora_b")) for name in state.tensors)
+    if _is_gguf(session) and (suffix == ".gguf" or (is_lora and suffix != ".safetensors")):
+        _in_compiler(session, path, only_adapter=True)
+        return
     record = {
         "model": session.model.digest(),
         "task": session.task.as_record(),

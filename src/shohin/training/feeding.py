@@ -35,6 +35,14 @@ _log = logging.getLogger("shohin")
 _DECODERS_BYTES = 3 << 20  # What stays resident once real files have been listed and decoded.
 
 
+def reporter(records: Records, callback: Callback | None) -> Callable[[int, int], None]:
+    def report(done: int, total: int) -> None:
+        if callback is not None:
+            callback({"event": "checking", "data": records.name, "done": done, "total": total})
+
+    return report
+
+
 class Feeding:
     def __init__(
         self,
@@ -191,15 +199,11 @@ class Feeding:
         return inputs, labels, shapes
 
     def _examples(self, records: Records, callback: Callback | None) -> Examples:
-        def report(done: int, total: int) -> None:
-            if callback is not None:
-                callback({"event": "checking", "data": records.name, "done": done, "total": total})
-
         self.targets.check()
         outputs = self.targets.outputs()
         if isinstance(records, MaskRecords) and outputs[0].loss != OWN:
             outputs = [self._sized(outputs[0], records), *outputs[1:]]
-        return self.loader.examples(records, outputs, report)
+        return self.loader.examples(records, outputs, reporter(records, callback))
 
     def _sized(self, output: Output, records: MaskRecords) -> Output:
         """A model with free sides may give masks smaller than its images, and not say so."""

@@ -117,7 +117,7 @@ def trained_part(
 ) -> str | list[str]:
     if train is None:
         if own is None or own.trained is None:
-            return "all"
+            return own.train if own else "all"
         # These are exact names, which must not be read as patterns.
         return ["".join(f"[{c}]" if c in "*?[" else c for c in name) for name in own.trained]
     if isinstance(train, str):

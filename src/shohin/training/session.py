@@ -21,6 +21,7 @@ from shohin.compiler.jobs import Answer, Budget, Examine, Job, Layouts, Task, Tr
 from shohin.errors import CheckpointError, InputError, MemoryBudgetError, UnsupportedError
 from shohin.losses import Labels, Loss, Measurement, Scores
 from shohin.losses.base import OnOneOutput, is_real
+from shohin.losses.language import NextToken
 from shohin.runtime import cache, limits, memory
 from shohin.runtime.abi import INPUTS
 from shohin.runtime.paging import is_on_disk, paging_failed
@@ -69,7 +70,12 @@ class Session:
 
     def __init__(self, model: ModelHandle, description: Description, options: Options) -> None:
         self.model, self.description, self.options = model, description, options
-        self.feeding = Feeding(description, options, self._examine)
+        if isinstance(options.loss, NextToken):
+            from shohin.training.language import LanguageFeeding
+
+            self.feeding: Feeding = LanguageFeeding(model, description, options, self._examine)
+        else:
+            self.feeding = Feeding(description, options, self._examine)
         self.lock = threading.RLock()
         self.spare = 0  # Bytes of the budget that the caller has asked for.
         self.features: Features | None = None

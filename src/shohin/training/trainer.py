@@ -143,6 +143,8 @@ class Trainer:
         if batch_size is None:
             batch_size = own.batch_size or 8
         asked = default_loss(description, bool(add_head or classes)) if loss is None else loss
+        if own.loss == "next_token" and asked == "cross_entropy":
+            asked = own.loss
         options = Options(
             loss=chosen_loss(asked, ignore_label, label_smoothing, class_weights),
             add_head=bool(add_head),

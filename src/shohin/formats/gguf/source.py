@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from shohin.ir.attention import attention, cached_attention
 from shohin.ir.blocks import Precision, block_matmul, block_rows
 from shohin.ir.core import TensorType, Value
 from shohin.ir.dtypes import FLOAT32, INT64
-from shohin.specs import Array, TensorSpec
+from shohin.specs import Array, TensorSpec, TrainingSettings
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ def _attend(layer: str, query: Value, key: Value, value: Value) -> Value:
 
 
 class GgufSource(Source):
+    training = TrainingSettings(loss="next_token", train="lora:8")
     reads_adapters = True
 
     def __init__(self, file: ModelFile) -> None:
@@ -81,7 +82,8 @@ class GgufSource(Source):
         self.metadata = {
             key: str(value) for key, value in self._file.metadata.items() if np.isscalar(value)
         }
-        self._set_parameters()
+        self.compressed = {each.name for each in tensors if len(each.shape) > 1}
+        self._set_parameters({FREQUENCY_DIVISORS})
         loading = file.loading
         self._capacity = loading.context or 0
         # As in llama.cpp, generating rounds the activations that meet quantised weights.
@@ -104,8 +106,8 @@ class GgufSource(Source):
             self.outputs = [TensorSpec("logits", ("batch", "tokens", decoder.vocabulary), FLOAT32)]
         self._file.release()
 
-    def _set_parameters(self) -> None:
-        names = [name for name in self._decoder.tensors if name != FREQUENCY_DIVISORS]
+    def _set_parameters(self, left_out: Collection[str]) -> None:
+        names = [name for name in self._decoder.tensors if name not in left_out]
         self.parameters = LazyArrays(
             {name: partial(self._values, name) for name in names},
             {name: TensorType(self._file.tensors[name].shape, FLOAT32) for name in names},
@@ -135,7 +137,12 @@ class GgufSource(Source):
     def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
         source = copy.copy(self)
         source._changed = ChainMap(tensors, self._changed)  # type: ignore[arg-type]
-        source._set_parameters()
+        source._set_parameters({FREQUENCY_DIVISORS})
+        return source
+
+    def left_compressed(self) -> Source:
+        source = copy.copy(self)
+        source._set_parameters({FREQUENCY_DIVISORS, *self.compressed})
         return source
 
     def with_factors(self, factors: adapters.Factors) -> Source:
@@ -152,7 +159,7 @@ class GgufSource(Source):
     def write_adapter(self, path: Path) -> None:
         if self._changed or not self._factors:
             raise InputError(
-                "a GGUF model's adapter holds only LoRA: train with lora:RANK, or export the model"
+                "llama.cpp's adapters hold only LoRA: train with lora:RANK, or name a .safetensors"
             )
         adapters.write_adapter(path, self._decoder, self._factors)
 

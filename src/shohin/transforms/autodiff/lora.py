@@ -1,21 +1,25 @@
-"""Low-rank adapters: a frozen layer x W gains (x A) B, and the export stores W + A B."""
+"""Low-rank adapters: a frozen layer x W gains (x A) B, and the export stores W + A B.
+
+Where W is compressed, its format is given A and B, and decides how to store them.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from shohin import ops
+from shohin.ir.blocks import BlockMatmul, BlockRows
 from shohin.ir.contraction import Conv, Matmul
 from shohin.ir.core import Node, Value, Variable, apply
 from shohin.ir.elementwise import Cast
 from shohin.ir.gradient import pull_back
 from shohin.ir.graphs import Graph, copy_node, transform
 from shohin.ir.movement import Reshape, Transpose
-from shohin.specs import Array
+from shohin.specs import Array, Shape
 from shohin.transforms.autodiff.layers import Layer
 
 
@@ -64,9 +68,23 @@ def find_adapters(graph: Graph, layers: Sequence[Layer]) -> dict[str, Adapter]:
     return adapters
 
 
-def initial_factors(adapter: Adapter, rank: int, random: np.random.Generator) -> list[Array]:
+def compressed_layers(graph: Graph, names: Container[str]) -> dict[str, Shape]:
+    """Those of these names, with the shape of what each multiplies by.
+
+    A layer with a result for each token of the vocabulary is left out, as it is in PEFT: an adapter
+    there would need all the logits at once.
+    """
+    operations = [node.operation for node in graph.nodes]
+    vocabularies = {each.matrix.rows for each in operations if isinstance(each, BlockRows)}
+    layers = [each.matrix for each in operations if isinstance(each, BlockMatmul)]
+    if layers and layers[-1].rows in vocabularies:
+        layers.pop()
+    return {each.name: (each.depth, each.rows) for each in layers if each.name in names}
+
+
+def initial_factors(operand: Shape, rank: int, random: np.random.Generator) -> list[Array]:
     """B starts at zero, so the model starts unchanged."""
-    depth, columns = math.prod(adapter.operand.shape[:-1]), adapter.operand.shape[-1]
+    depth, columns = math.prod(operand[:-1]), operand[-1]
     a = random.uniform(-1, 1, (depth, rank)) / math.sqrt(depth)
     return [a.astype(np.float32), np.zeros((rank, columns), np.float32)]
 
@@ -74,12 +92,18 @@ def initial_factors(adapter: Adapter, rank: int, random: np.random.Generator) ->
 def with_adapters(
     graph: Graph, factors: Mapping[str, Sequence[Value]], frozen: Mapping[str, Array]
 ) -> Graph:
-    """The graph has a variable for each adapted weight, which becomes its `frozen` contents."""
+    """The graph has a variable for each adapted weight, which becomes its `frozen` contents.
+
+    A compressed weight is in its layer already.
+    """
 
     def rebuild(node: Node, inputs: list[Value]) -> Sequence[Value]:
         if isinstance(node.operation, Variable) and node.operation.name in factors:
             return [ops.constant(frozen[node.operation.name])]
         results = copy_node(node, inputs)
+        if isinstance(node.operation, BlockMatmul) and node.operation.matrix.name in factors:
+            a, b = factors[node.operation.matrix.name]
+            return [results[0] + ops.matmul(ops.matmul(inputs[0], a), b)]
         variable = _adapted_variable(node)
         name = (
             variable.operation.name if variable and isinstance(variable.operation, Variable) else ""
