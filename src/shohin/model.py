@@ -9,6 +9,7 @@ import queue
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -94,6 +95,7 @@ class Model:
         self._grown: list[Array] = []  # The state whose shape changes, once it is assigned.
         self._output_names = [spec.name for spec in self._description.outputs]
         self._only_input = self._description.inputs[0].name if self._description.inputs else ""
+        self._checks_nodes = os.environ.get("SHOHIN_CHECK_NODES", "0") not in ("", "0")
         self._calls = itertools.count(1)
         self._entropy = int.from_bytes(os.urandom(4))
         self._first = _Caller(self._threads)  # It has the state, if there is any.
@@ -211,6 +213,10 @@ class Model:
     ) -> list[Array]:
         """The outputs. With `run`, which is given the filled program, a batch stays whole."""
         arrays, optional = self._checked(inputs)
+        if self._checks_nodes and not optional:
+            from shohin.compiler.verifying import verify_call
+
+            verify_call(self._handle, arrays, self._threads)
         caller.usual, call = None, next(self._calls)
         route: _Route | None = (tuple(array.shape for array in arrays), optional, ())
         job, bundle = self._choose(caller, route)
@@ -245,7 +251,7 @@ class Model:
         outputs = list(map(np.ndarray.copy, executable.outputs))
         count = len(self._output_names)
         self._grown = outputs[count:]
-        caller.usual = executable if is_plain and not self._grown else None
+        caller.usual = executable if is_plain and not (self._grown or self._checks_nodes) else None
         return outputs[:count]
 
     def _choose(
@@ -293,18 +299,24 @@ def open_model(handle: ModelHandle, threads: int | None, budget: Budget | None =
     return model
 
 
+def compile_ahead(model: Model, shapes: Sequence[Shape]) -> None:
+    """Have the program for such inputs in the cache, without running it."""
+    model._variants.find(model._first_job(shapes, ()))
+
+
 def load(
     model: ModelLike,
     threads: int | None = None,
     precision: str = "float32",
-    *,
     signature: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a model from its path or its bytes. By default it runs on all the cores it may use.
 
     With `precision="bfloat16"`, products take bfloat16 operands and are summed in float32, where
     the processor has such instructions. `signature` picks one of a TFLite file's, whose names the
-    inputs and outputs then have.
+    inputs and outputs then have. `adapter` is what `Trainer.export_adapter` wrote for this model.
     """
-    loading = Loading(checked_precision(precision), signature=signature)
+    adapter_path = None if adapter is None else Path(adapter).absolute()
+    loading = Loading(checked_precision(precision), signature, adapter=adapter_path)
     return open_model(ModelHandle(model, loading), threads)
