@@ -125,11 +125,16 @@ def most_samples(graph: Graph) -> int:
     return max(LARGEST_TENSOR // max(plain), 1)
 
 
+def is_the_machines(error: Exception) -> bool:
+    """Whether it says nothing of the symbols, and so must not be remembered as their defeat."""
+    return isinstance(error, MemoryError | MemoryBudgetError | RecursionError | OSError)
+
+
 def fixing_for(
     error: Exception, source: Source, job: Inference, assumptions: Assumptions
 ) -> Fixing:
     """What to build in, so that lowering gets past this. A real error then recurs, in numbers."""
-    if isinstance(error, MemoryError | MemoryBudgetError | RecursionError | OSError):
+    if is_the_machines(error):
         raise error
     defeat = assumptions.defeat or error
     symbols = defeat.symbols if isinstance(defeat, Defeated) else frozenset()

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Self
 
-from shohin.compiler.bundles import Fixing, InferenceBundle
+from shohin.compiler.bundles import Bundle, Choices, Fixing, InferenceBundle, Paging
 from shohin.compiler.client import compile
 from shohin.compiler.identity import ModelHandle
-from shohin.compiler.jobs import Budget, Inference, Outline
-from shohin.runtime.sheet import LARGEST
+from shohin.compiler.jobs import Budget, Inference, Job, Layouts, Outline, Task
+from shohin.losses import Loss, Scores
+from shohin.runtime.sheet import LARGEST, Conditions, Sheet
 from shohin.specs import Shape, TensorSpec
 
 KEPT_JOBS = 32  # Those used last; the others are in the cache folder.
@@ -67,6 +69,40 @@ def continued(job: Inference, found: tuple[int, ...], attempt: int) -> Inference
     if abs(found[-1]) >= LARGEST or attempt > _MOST_ATTEMPTS:
         return fixed(job, Fixing(frozenset(), computed=True))
     return replace(job, symbols=found)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnyLengthBundle(Bundle):
+    """It has a program, or else the `reason` why the lengths that meet its conditions have none."""
+
+    conditions: Conditions
+    reason: str = ""
+    paged: frozenset[str] = frozenset()
+    scores: tuple[Scores, ...] = ()  # Their extents are cells of `sheet`.
+    sheet: Sheet = field(default_factory=lambda: Sheet((), ()))
+
+
+@dataclass(frozen=True)
+class AnyLength(Job[AnyLengthBundle]):
+    """One of a training job's programs, for batches of these outlines."""
+
+    task: Task
+    outlines: tuple[Outline, ...]
+    program: str
+    loss: Loss | None
+    choices: Choices
+    layouts: Layouts
+    paging: Paging
+    paged: tuple[str, ...]
+    shapes: tuple[Shape, ...] = field(repr=False)  # Of the batch at hand.
+    symbols: tuple[int, ...] = field(repr=False)
+
+    @property
+    def needs_code(self) -> bool:
+        return True
+
+    def accepts(self, earlier: Self, answer: AnyLengthBundle) -> bool:
+        return answer.conditions.hold(self.symbols)
 
 
 class Variants:
