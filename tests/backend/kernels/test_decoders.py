@@ -152,6 +152,15 @@ def test_attention_and_its_gradients(case, target):
     check_compiled(both, *arrays, offsets, threads=3, target=_TARGETS.get(target), guard="after")
 
 
+def test_attention_in_bfloat16_on_heads_of_odd_sizes():
+    def both(query, key, value):
+        result = attention(query, key, value, causal=True)
+        return [result, *pull_back([result], [result], [query, key, value])]
+
+    arrays = normal((1, 1, 13, 1), (1, 1, 13, 1), (1, 1, 13, 3))
+    check_compiled(both, *arrays, tolerance=3e-2, precision="bfloat16", guard="after")
+
+
 @pytest.mark.parametrize("count", [1, 9])
 def test_a_cache_is_updated_in_place_and_not_read_past_its_length(count):
     arrays = [*normal((1, 4, count, 16), (1, 2, count, 16), (1, 2, count, 16)), np.array(21)]

@@ -29,7 +29,14 @@ def _x86_name(words: Vector, short: str, long: str) -> str | None:
 
 def bfloat16_pairs(first: Vector, second: Vector) -> Vector:
     """Words of two floats each, as bfloat16."""
-    return interleave([to_bfloat16(first), to_bfloat16(second)]).bitcast(INT32)
+    code, lanes = first.code, first.lanes
+    if not code.target.is_x86:
+        return interleave([to_bfloat16(first), to_bfloat16(second)]).bitcast(INT32)
+    kind, name = f"<{2 * lanes} x bfloat>", f"llvm.x86.avx512bf16.cvtne2ps2bf16.{lanes * 32}"
+    code.declare(f"declare {kind} @{name}({first.type}, {first.type})")
+    both = code.name(f"call {kind} @{name}({second}, {first})")
+    halves = code.value(f"bitcast {kind} {both} to <{2 * lanes} x i16>", _SHORT, 2 * lanes)
+    return halves.shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)]).bitcast(INT32)
 
 
 def look_up(table: Sequence[int], codes: Vector) -> Vector:
