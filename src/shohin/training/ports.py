@@ -13,7 +13,7 @@ from shohin.specs import Array
 
 def joined(port: Array) -> Array:
     """A step's inputs are [micro-batches, samples, ...]."""
-    return port.reshape(-1, *port.shape[2:])
+    return port.reshape(port.shape[0] * port.shape[1], *port.shape[2:])
 
 
 def fill_inputs(ports: Sequence[Array], arrays: Sequence[Array]) -> None:
