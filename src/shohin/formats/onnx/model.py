@@ -12,7 +12,7 @@ from onnx import ValueInfoProto
 from shohin import boundary, ops
 from shohin.errors import InputError, ModelError, ShohinError, UnsupportedError
 from shohin.formats.heads import Head
-from shohin.formats.onnx import containers, editing, parameters, pytorch
+from shohin.formats.onnx import containers, editing, low_rank, parameters, pytorch
 from shohin.formats.onnx.coding import read_coding
 from shohin.formats.onnx.document import Document, text
 from shohin.formats.onnx.heads import add_head
@@ -52,6 +52,7 @@ class OnnxModel(Source):
         if editing.uses_batch_statistics(document):
             self.training = TrainingSettings(batch_norm=True)
         self.metadata = {text(each.key): text(each.value) for each in proto.metadata_props}
+        self.compressed = set(low_rank.compressed_layers(proto.graph))
         self.companions = list(document.companions)
 
     def _read_boundary(self, inputs: Sequence[ValueInfoProto], strings: tuple[str, ...]) -> None:
@@ -130,6 +131,11 @@ class OnnxModel(Source):
     def out_of_training_mode(self) -> OnnxModel:
         document = self._document.copy()
         return OnnxModel(document) if editing.leave_training_mode(document) else self
+
+    def with_factors(self, factors: Mapping[str, tuple[Array, Array]]) -> OnnxModel:
+        document = self._document.copy()
+        low_rank.add_factors(document, factors)
+        return OnnxModel(document)
 
     def destined_for(self, path: Path) -> OnnxModel:
         model = copy.copy(self)
