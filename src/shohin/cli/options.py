@@ -23,15 +23,24 @@ NEW_FILE = click.Path(path_type=Path, dir_okay=False, readable=False)
 COUNT = click.IntRange(min=1)
 
 
+def _parse_extent(text: str) -> int | range:
+    low, high = int(text.partition("..")[0]), int(text.rpartition("..")[2])
+    if low > high:
+        raise click.BadParameter(f"the range {text.strip()} is empty")
+    return low if low == high else range(low, high + 1)
+
+
 def _parse_shapes(
-    context: object, option: object, texts: Sequence[str]
-) -> list[tuple[str | None, Shape]]:
-    shapes = []
+    context: click.Context, option: object, texts: Sequence[str]
+) -> list[tuple[str | None, tuple[int | range, ...]]]:
+    shapes, extent = [], r" *[1-9][0-9]* *(\.\. *[1-9][0-9]* *)?"
     for text in texts:
         name, _, extents = text.rpartition("=")
-        if not re.fullmatch(r" *[1-9][0-9]* *([,x] *[1-9][0-9]* *)*", extents):
+        if not re.fullmatch(f"{extent}([,x]{extent})*", extents):
             raise click.BadParameter(f"{text!r} is not a shape such as input=1,3,224,224")
-        shapes.append((name or None, tuple(map(int, re.split("[,x]", extents)))))
+        if ".." in extents and context.command.name != "compile":
+            raise click.BadParameter(f"{text!r} has a range, which only `shohin compile` takes")
+        shapes.append((name or None, tuple(map(_parse_extent, re.split("[,x]", extents)))))
     return shapes
 
 
@@ -55,7 +64,8 @@ shape_option = click.option(
     callback=_parse_shapes,
     multiple=True,
     metavar="[NAME=]1,3,224,224",
-    help="The shape of an input with free dimensions. Repeat it for each input.",
+    help="The shape of an input with free dimensions. Repeat it for each input. To compile, an "
+    "extent may be a range, as in 1,4..128.",
 )
 normalize_option = click.option(
     "--normalize",
