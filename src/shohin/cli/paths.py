@@ -18,6 +18,7 @@ _MODEL_FORMATS = {
     ".circle": "Circle",
     ".xml": "OpenVINO",
     ".ini": "NNTrainer",
+    ".gguf": "GGUF",
 }
 
 

@@ -154,6 +154,8 @@ class Progress:
                 line += f"; validation {_scores(event, 'validation_')}"
             if event["validation_iou"] is not None:
                 line += f", mean IoU {event['validation_iou']:.1%}"
+            if event["validation_perplexity"] is not None:
+                line += f", perplexity {event['validation_perplexity']:.2f}"
             say(f"{line} ({duration(event['seconds'])})")
         else:
             where = f"step {event['step']} of {event['steps']}"

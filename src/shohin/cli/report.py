@@ -71,6 +71,8 @@ def write_fit_report(
     result, plan = evaluate_last_fit(session_of(trainer)), trainer.plan
     part = "validation" if history.best else "training"
     figures = [(f"{part.capitalize()} loss", loss_text(result.loss))]
+    if result.perplexity is not None:
+        figures.insert(0, (f"{part.capitalize()} perplexity", f"{result.perplexity:.2f}"))
     if result.accuracy is not None:
         figures.insert(0, (f"{part.capitalize()} accuracy", f"{result.accuracy:.1%}"))
     if result.mean_iou is not None:

@@ -299,6 +299,7 @@ class _Run:
             validation_accuracy=result.accuracy if result else None,
             validation_recall=mean_of(result.recall) if result else None,
             validation_iou=result.mean_iou if result else None,
+            validation_perplexity=result.perplexity if result else None,
             seconds=position.seconds + time.perf_counter() - began,
         )
         if result is not None and not math.isfinite(result.loss):

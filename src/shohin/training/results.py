@@ -17,6 +17,7 @@ class Evaluation:
     loss: float
     accuracy: float | None
     samples: int
+    perplexity: float | None = field(default=None, repr=False)  # For a language model.
     recall: ByClass = field(default_factory=dict, repr=False)  # The share of it that was found.
     iou: ByClass = field(default_factory=dict, repr=False)  # Intersection over union, for masks.
     # How often each (true, predicted) pair of class numbers occurred.
@@ -38,6 +39,7 @@ class Epoch:
     validation_accuracy: float | None = None
     validation_recall: float | None = None  # This and the next are means over the classes.
     validation_iou: float | None = None
+    validation_perplexity: float | None = None
     seconds: float = field(default=0.0, compare=False)
 
 
