@@ -38,7 +38,12 @@ def to_bfloat16(x: Vector) -> Vector:
     code, lanes = x.code, x.code.target.lanes(FLOAT32)
     kind, parts = f"<{lanes} x bfloat>", []
     for piece in pieces(x, lanes):
-        rounded = code.name(f"fptrunc {piece} to {kind}")
+        text = f"fptrunc {piece} to {kind}"
+        if code.target.is_x86:  # LLVM aborts if it can fold that to a constant.
+            name = f"llvm.x86.avx512bf16.cvtneps2bf16.{lanes * 32}"
+            code.declare(f"declare {kind} @{name}({piece.type})")
+            text = f"call {kind} @{name}({piece})"
+        rounded = code.name(text)
         parts.append(code.value(f"bitcast {kind} {rounded} to <{lanes} x i16>", _BITS, lanes))
     return joined(parts, x.lanes)
 
