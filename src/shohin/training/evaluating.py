@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shohin.data.examples import BatchBuffers, Examples
+from shohin.losses.language import NextToken
 from shohin.specs import Array
 from shohin.training.results import Evaluation
 from shohin.training.session import Session
@@ -38,8 +39,12 @@ def evaluate(
         if not proceed(done):
             return None
     tally, names = Tally.of(confusion), session.feeding.class_names
+    loss /= weight or 1
+    with np.errstate(over="ignore"):
+        perplexity = float(np.exp(loss)) if isinstance(session.options.loss, NextToken) else None
     return Evaluation(
-        loss=loss / (weight or 1),
+        loss=loss,
+        perplexity=perplexity,
         accuracy=correct / count if correct is not None and count else None,
         samples=len(examples),
         confusion=dict(confusion),

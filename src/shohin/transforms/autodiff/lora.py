@@ -86,7 +86,7 @@ def initial_factors(operand: Shape, rank: int, random: np.random.Generator) -> l
     """B starts at zero, so the model starts unchanged."""
     depth, columns = math.prod(operand[:-1]), operand[-1]
     a = random.uniform(-1, 1, (depth, rank)) / math.sqrt(depth)
-    return [a.astype(np.float32), np.zeros((rank, columns), np.float32)]
+    return [a.astype(np.float32), np.broadcast_to(np.float32(0), (rank, columns))]
 
 
 def with_adapters(
