@@ -28,6 +28,11 @@ def guarded(query, key, value, mask):
     return [ops.matmul(ops.where(ops.is_nan(shares), 0, shares), value)]
 
 
+def cleared(query, key, value, mask):
+    blind = ops.reduce_max(mask, -1, keep=True) < 2
+    return [ops.matmul(ops.where(blind, 0, ops.softmax(products(query, key) + mask)), value)]
+
+
 def filled(query, key, value, mask):
     scores = ops.where(mask < -1, LOWEST, 0.25 * (products(query, key) + mask * 0.5))
     return [ops.matmul(ops.dropout(ops.softmax(scores), 0.1), value)]
@@ -71,7 +76,7 @@ def fused_nodes(graph):
 
 
 @pytest.mark.parametrize(
-    "function", [bert, guarded, filled, grouped, reshaped(8), reshaped(2, 2, 2)]
+    "function", [bert, guarded, cleared, filled, grouped, reshaped(8), reshaped(2, 2, 2)]
 )
 def test_each_spelling_is_fused_and_keeps_its_results(function):
     graph = graph_of(function, *arrays())

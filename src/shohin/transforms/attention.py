@@ -63,6 +63,7 @@ class _Found:
     # What is added, with its factor; and where scores are kept or not, with what replaces them.
     added: list[tuple[Value, float]] = field(default_factory=list)
     chosen: list[tuple[Value, bool, float]] = field(default_factory=list)
+    cleared: Value | None = None  # Flags for the rows whose result is zero.
     blind_is_nan: bool = True
 
 
@@ -79,18 +80,20 @@ class _Finder:
             if not self._is_private(value):
                 return None
             value = value.node.inputs[0]
-        guarded = False
+        guarded, cleared = False, None
         if isinstance(value.operation, Select) and self._is_private(value):
-            # PyTorch's exporter writes where(isnan(shares), 0, shares) for rows that see nothing.
-            flags, zero, value = value.node.inputs
-            is_nan = flags.operation == Map("not_equal") and flags.node.inputs == (value, value)
-            guarded = is_nan and _number(zero) == 0
-            if not guarded:
+            # For rows that see nothing, PyTorch's exporter writes where(isnan(shares), 0, shares),
+            # and ONNX's own Attention has a flag for each row.
+            (flags, zero, shares), shape = value.node.inputs, value.shape
+            guarded = flags.operation == Map("not_equal") and flags.node.inputs == (shares, shares)
+            cleared, value = flags if same(flags.shape[-1], 1) else None, shares
+            if _number(zero) != 0 or not (guarded or cleared) or not same(shares.shape, shape):
                 return None
         if value.operation != Softmax(value.rank - 1) or not self._is_private(value, 1 + guarded):
             return None
         if found := self._scores(value.node.inputs[0], 1.0):
-            found.blind_is_nan = not guarded
+            found.cleared = cleared
+            found.blind_is_nan = not (guarded or (cleared and self._differentiable))
         return found
 
     def _scores(self, value: Value, scale: float, depth: int = 0) -> _Found | None:
@@ -154,7 +157,8 @@ def _fused(found: _Found, node: Node, new: dict[Value, Value]) -> Value | None:
         mask=_by_head(mask, leading) if mask.rank else None,
         blind_is_nan=found.blind_is_nan,
     )
-    return ops.reshape(result, node.output.shape)
+    result = ops.reshape(result, node.output.shape)
+    return result if found.cleared is None else ops.where(new[found.cleared], 0, result)
 
 
 def fuse_attention(graph: Graph, differentiable: bool = False) -> Graph:
