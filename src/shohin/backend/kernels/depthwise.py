@@ -31,7 +31,6 @@ from shohin.specs import Array, DType
 
 _CHUNK = 28  # Columns of the result: their part of scratch stays in the first-level cache.
 _UNROLLED_COST = 12
-_SPARE_CHANNELS = 64  # The weights are padded to whole registers.
 
 
 @dataclass(frozen=True)
@@ -74,16 +73,16 @@ class Stencil:
             if set(group) & set(self._sources(row))
         ]
 
-    def pack(self, weights: Array) -> Array:
-        """[height, width, channels] -> [use, width, padded channels, the group's rows]."""
+    def pack(self, weights: Array, block: int) -> Array:
+        """[height, width, channels] -> [blocks of channels, use, width, block, the group's rows]."""
         _, width, channels = weights.shape
-        padded = round_up(channels, _SPARE_CHANNELS)
-        packed = np.zeros((len(self.uses), width, padded, 4 // self.dtype.itemsize), self.dtype)
+        shape = len(self.uses), width, round_up(channels, block), 4 // self.dtype.itemsize
+        packed = np.zeros(shape, self.dtype)
         for use, (row, number) in enumerate(self.uses):
             for tap, source in enumerate(self._sources(row)):
                 if source in self.groups[number]:
                     packed[use, :, :channels, self.groups[number].index(source)] = weights[tap]
-        return packed
+        return np.moveaxis(packed.reshape(*shape[:2], -1, block, shape[3]), 2, 0)
 
 
 @dataclass(frozen=True)
@@ -154,29 +153,31 @@ class ByteDepthwiseKernel(Kernel):
                         line = scratch + column * (self.window.axes[1].stride * self._column_words)
                         totals = self._multiply(code, line, pointers[1], channel, lanes)
                         pixel = (top + image * height) * width + left + column
-                        for row, step, total in self._each(code, totals):
-                            inside = (count - column > step) & (top + row < height)
-                            with code.when(inside):
-                                place = pixel + (code.index(width) * row + step)
-                                epilogue.finish(epilogue.at(place, channel), total)
+                        room = code.index(height) - top, count - column
+                        for row, step, total in self._each(code, totals, *room):
+                            place = pixel + (code.index(width) * row + step)
+                            epilogue.finish(epilogue.at(place, channel), total)
 
     def _each(
-        self, code: Function, totals: dict[tuple[int, int], Vector]
+        self, code: Function, totals: dict[tuple[int, int], Vector], rows: Vector, columns: Vector
     ) -> Iterator[tuple[Index, Index, Vector]]:
-        """A dear epilogue runs in a loop, as does a ragged one, which keeps the code small."""
-        lanes = totals[0, 0].lanes
+        """The totals inside the result. A loop, which is less code, takes the edges.
+
+        A condition for each would have LLVM move its products there, and spill their operands.
+        """
+        lanes, room = totals[0, 0].lanes, code.target.vector_bytes
+        at_edge: Vector | bool = True
         if self.epilogue.cost <= _UNROLLED_COST and lanes % code.target.lanes(INT32) == 0:
-            yield from ((row, step, total) for (row, step), total in totals.items())
-            return
-        spilled, room = (
-            code.local(INT32, len(totals) * code.target.vector_bytes),
-            code.target.vector_bytes,
-        )
-        for number, total in enumerate(totals.values()):
-            (spilled + number * room).store(total)
-        for turn in code.loop(0, len(totals)):
-            row, step = unravel(turn, [self.stencil.rows, self._strip])
-            yield row, step, (spilled + turn * room).load(lanes)
+            at_edge = (rows < self.stencil.rows) | (columns < self._strip)
+            with code.when(~at_edge):
+                yield from ((row, step, total) for (row, step), total in totals.items())
+        with code.when(at_edge):
+            spilled = code.local(INT32, len(totals) * room)
+            for number, total in enumerate(totals.values()):
+                (spilled + number * room).store(total)
+            for line in code.loop(0, rows.at_most(self.stencil.rows)):
+                for turn in code.loop(0, columns.at_most(self._strip)):
+                    yield line, turn, (spilled + (line * self._strip + turn) * room).load(lanes)
 
     def _interleave(
         self,
@@ -219,15 +220,15 @@ class ByteDepthwiseKernel(Kernel):
         stencil, across = self.stencil, self.window.axes[1]
         lanes = register_lanes(code.literal(0, INT32, channels))
         kind = self.dtype if stencil.dtype.itemsize == 1 else stencil.dtype
-        stride = round_up(self.channels, _SPARE_CHANNELS)
+        weights = weights.retyped(INT32) + channel * (len(stencil.uses) * across.size)
         places = [(row, step) for row in range(stencil.rows) for step in range(self._strip)]
         parts: dict[tuple[int, int], list[Vector]] = {place: [] for place in places}
         for offset in range(0, channels, lanes):
             totals = dict.fromkeys(places, code.literal(0, INT32, lanes))
             for tap in range(across.size):
                 for use, (row, number) in enumerate(stencil.uses):
-                    entry = channel + ((use * across.size + tap) * stride + offset)
-                    factors = (weights.retyped(INT32) + entry).load(lanes).bitcast(stencil.dtype)
+                    entry = (use * across.size + tap) * code.target.vector_bytes + offset
+                    factors = (weights + entry).load(lanes).bitcast(stencil.dtype)
                     for step in range(self._strip):
                         column = step * across.stride + tap * across.dilation
                         at = column * self._column_words + number * code.target.vector_bytes

@@ -40,14 +40,14 @@ class ByteDepthwise(Launch):
         return Anchor([operands.dense(value) for value in inputs], *self._matrix, build)
 
 
-def _launch_depthwise(operation: Primitive, inputs: list[Value]) -> Value | None:
+def _launch_depthwise(operation: Primitive, inputs: list[Value], block: int) -> Value | None:
     if not isinstance(operation, FilledConv) or not is_depthwise(operation, inputs[1]):
         return None
     x, weights, fill = inputs
     window = Window((Slide(1, 1, 1), *operation.window.axes)[-2:])
     stencil = Stencil.choose(window, weights.dtype)
     assert weights.array is not None
-    packed = ops.constant(stencil.pack(weights.array.reshape(*window.size, -1)))
+    packed = ops.constant(stencil.pack(weights.array.reshape(*window.size, -1), block))
     result = Node(operation, inputs).output.type
     return apply(
         ByteDepthwise(result, window, stencil), x, packed, padding_pixel(fill, x.shape[-1])
@@ -80,4 +80,4 @@ def keep_narrow(graph: Graph, target: Target) -> Graph:
     graph = simplify(rewrite(graph, [fold_stored]))
     graph = simplify(rewrite(graph, [on_bytes, merge_offsets]))
     graph = use_tables(graph, operation_cost, target.lookup_cost)
-    return rewrite(hoist_factors(graph), [_launch_depthwise])
+    return rewrite(hoist_factors(graph), [partial(_launch_depthwise, block=target.vector_bytes)])
