@@ -1,4 +1,4 @@
-"""Each runtime at its best, through its public interface. All compute in float32 or int8."""
+"""Each runtime at its best, through its public interface."""
 
 import os
 import sys
@@ -11,10 +11,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # Importing OpenVINO would otherwise report home.
 
 
-def shohin_inference(path, inputs, threads):
+def shohin_inference(path, inputs, threads, precision="float32"):
     import shohin
 
-    model = shohin.load(path, threads=threads)
+    model = shohin.load(path, threads, precision)
     first = model.outputs[0].name
     return lambda: model.run(inputs)[first]
 
@@ -24,22 +24,21 @@ def onnxruntime_inference(path, inputs, threads):
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda: session.run(None, inputs)[0]
 
 
-def openvino_inference(path, inputs, threads):
+def openvino_inference(path, inputs, threads, precision="f32"):
+    """Without a precision, OpenVINO chooses: bfloat16, where the processor has it."""
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: array.shape for name, array in inputs.items()})
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs)[0]
 
@@ -100,12 +99,13 @@ def litert_inference(path, inputs, threads):
     return call
 
 
-def shohin_training(name, x, y, threads, memory=None):
+def shohin_training(name, x, y, threads, memory=None, precision="float32"):
     import shohin
 
     optimizer = shohin.AdamW(1e-5)
     path = models.onnx_path(name)
-    trainer = shohin.Trainer(path, optimizer=optimizer, threads=threads, memory=memory)
+    options = {"threads": threads, "memory": memory, "precision": precision}
+    trainer = shohin.Trainer(path, optimizer=optimizer, **options)
     return lambda: trainer.step(x, y)
 
 

@@ -29,13 +29,15 @@ def _serve(pipe, make, arguments):
         pipe.send(statistics.median(times))
 
 
-def race(contenders, tolerance=1e-4):
+def race(contenders, tolerance=1e-4, results=None):
     """Each one's median seconds for a call, and the first one's largest relative error.
 
     A contender is (function, arguments), where the function makes the call to be timed. The
-    second one's first result is the reference, and all must agree with it.
+    second one's first result is the reference, and all must agree with it. They are kept in
+    `results`, if that is given.
     """
-    context, pipes, results, processes = multiprocessing.get_context("spawn"), {}, {}, {}
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, {}
+    results = {} if results is None else results
     for name, (make, arguments) in contenders.items():
         pipes[name], theirs = context.Pipe()
         processes[name] = context.Process(
