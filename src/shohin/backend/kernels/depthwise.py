@@ -74,7 +74,7 @@ class Stencil:
         ]
 
     def pack(self, weights: Array, block: int) -> Array:
-        """[height, width, channels] -> [blocks of channels, use, width, block, the group's rows]."""
+        """[height, width, channels] -> [blocks, use, width, channels, a group's rows]."""
         _, width, channels = weights.shape
         shape = len(self.uses), width, round_up(channels, block), 4 // self.dtype.itemsize
         packed = np.zeros(shape, self.dtype)
