@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,18 +29,23 @@ class Replacement:
     """Files are written aside, and take their names only if the `with` block ends well.
 
     `last` takes its name after the others, as befits a model that names its files of weights.
+    Files that need not be `durable` are whole for other processes, but not through a power cut.
     """
 
-    def __init__(self, last: Path | None = None) -> None:
-        self._last = last
+    def __init__(self, last: Path | None = None, durable: bool = True) -> None:
+        self._last, self._durable = last, durable
         self.opened: dict[Path, tuple[Path, BinaryIO]] = {}
 
-    def open(self, path: Path, aside: Path | None = None) -> BinaryIO:
+    def open(self, path: Path, aside: Path | None = None, mode: int = 0o666) -> BinaryIO:
         if path.exists() and not path.is_file():  # Such as /dev/null, which root could replace.
             raise OSError(errno.EINVAL, "it is not a regular file", str(path))
         aside = aside or path.with_name(f".{path.name}.{os.getpid()}.part")
-        self.opened[path] = aside, aside.open("wb")
+        self.opened[path] = aside, open(aside, "wb", opener=partial(os.open, mode=mode))  # noqa: SIM115
         return self.opened[path][1]
+
+    def rename(self, path: Path, final: Path) -> None:
+        """For a file whose name follows from its contents."""
+        self.opened[final] = self.opened.pop(path)
 
     def __enter__(self) -> Replacement:
         return self
@@ -58,10 +64,12 @@ class Replacement:
     def _put_in_place(self) -> None:
         for aside, file in self.opened.values():
             file.close()
-            _sync(aside)
+            if self._durable:
+                _sync(aside)
         for path in sorted(self.opened, key=lambda each: each == self._last):
             self.opened[path][0].replace(path)
-            _sync(path.parent)
+            if self._durable:
+                _sync(path.parent)
 
 
 def destination(path: Path, suffix: str) -> Path:

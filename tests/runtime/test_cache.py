@@ -1,5 +1,6 @@
 """The cache may be damaged, shared or unwritable, and the answer is still right."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import shohin
+from shohin.compiler import identity
 from shohin.runtime import cache
 from tests import networks
 from tests.runtime.test_model import X, expected
@@ -111,5 +113,46 @@ def test_shapes_share_their_weights_and_the_folder_is_bounded(path, monkeypatch)
     monkeypatch.setattr(cache, "MOST_FILES", 2)
     monkeypatch.setattr(cache, "_RECENT_SECONDS", -5)
     monkeypatch.setattr(cache, "_next_pruning", 0.0)
+    assert_close(shohin.load(networks.dense(seed=1)).run(X)["y"], expected(seed=1))
+    monkeypatch.setattr(cache, "_next_pruning", 0.0)
+    cache.prune()
     assert_close(model.run(X)["y"], expected())
     assert len(list(cache.cache_folder().iterdir())) == 2
+
+
+def test_a_file_written_over_with_its_size_and_time_kept_is_noticed(path):
+    os.utime(path, (1, 1))
+    model = shohin.load(path)
+    path.write_bytes(networks.dense(seed=1))
+    os.utime(path, (1, 1))
+    with pytest.raises(shohin.ModelError, match="has changed"):
+        model.run(X)
+
+
+def test_a_large_file_is_hashed_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_SETTLING_NANOSECONDS", 0)
+    (file := tmp_path / "large").write_bytes(bytes(1 << 20))
+    first = identity.file_digest(file)
+    with monkeypatch.context() as patch:
+        patch.setattr(hashlib, "file_digest", None)
+        assert identity.file_digest(file) == first == hashlib.sha256(bytes(1 << 20)).hexdigest()
+    file.write_bytes(b"\1" * (2 << 20))
+    assert identity.file_digest(file) != first
+
+
+FORKING = """
+import os, signal, sys, threading, time, numpy as np, shohin
+def work(): shohin.load(sys.argv[1]).run(np.ones((2, 200), np.float32))
+threading.Thread(target=work).start()
+while "onnx" not in sys.modules:
+    time.sleep(0.001)
+if not os.fork():
+    signal.alarm(60)
+    work()
+    os._exit(0)
+sys.exit(bool(os.wait()[1]))
+"""
+
+
+def test_a_fork_during_the_first_compile_can_compile_too(path):
+    assert subprocess.run([sys.executable, "-c", FORKING, path]).returncode == 0

@@ -108,3 +108,21 @@ def test_a_loop_without_end_can_be_interrupted_and_a_long_one_ends():
     finally:
         signal.signal(signal.SIGALRM, before)
     assert model.run([np.int64(3), np.float32(1)])["y"] == 4
+
+
+def test_a_loop_of_heavy_steps_returns_to_python_often():
+    text = """net (int64 turns, float[256, 256] x) => (float[256, 256] y) {
+        yes = Constant<value = bool {1}>()
+        y = Loop(turns, yes, x)<body = body (int64 i, bool go, float[256, 256] v)
+                                    => (bool on, float[256, 256] u) {
+            on = Identity(go)
+            t = MatMul(v, w)
+            u = Tanh(t)
+        }>
+    }"""
+    model, calls = shohin.load(networks.model_bytes(text, w=(256, 256)), threads=1), []
+    model.run([np.int64(1), x := np.ones((256, 256), np.float32)])
+    for executable in model._first.workspace.executables:
+        executable._driver = lambda *a, real=executable._driver: calls.append(0) or real(*a)
+    model.run([np.int64(200), x])
+    assert len(calls) > 3  # Ctrl-C takes effect between them.

@@ -141,6 +141,8 @@ def test_a_disk_that_fails_in_a_step_is_not_passed_over(paged):
     os.ftruncate(moments.address >> abi.OFFSET_BITS, 0)
     with pytest.raises(shohin.CheckpointError, match="failed while weights were paged"):
         trainer.step(*networks.images(8))
+    with pytest.raises(shohin.CheckpointError, match="are lost"):
+        trainer.weights()
 
 
 def test_a_batch_that_cannot_exist_is_refused_before_any_planning(monkeypatch):

@@ -115,6 +115,12 @@ class Builder:
                 return cast("Answer", self._answer(job, target, budget))
         except RecursionError:
             raise UnsupportedError(f"{self._file.name} is nested too deeply") from None
+        except ModuleNotFoundError as error:
+            raise UnsupportedError(
+                f"the cache has no answer for {self._file.name}, and reading it needs a package "
+                f"that is not installed ({error.name}). Install Shohin with its dependencies, or "
+                "fill the cache with `shohin prepare`"
+            ) from None
         except MemoryError as error:
             raise out_of_memory("compiling", error) from None
         finally:

@@ -7,7 +7,7 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from io import FileIO
 from pathlib import Path
@@ -36,19 +36,25 @@ def _is_settled(found: os.stat_result) -> bool:
     return found.st_ctime_ns < time.time_ns() - _SETTLING_NANOSECONDS
 
 
-def _contents_digest(file: FileIO) -> str:
-    """A note in the cache, by the file's inode and times, spares hashing it again."""
-    found = os.fstat(file.fileno())
-    key, noted = digest(repr(_status(found)).encode()), found.st_size >= _NOTED_BYTES
-    for shelf in shelves() if noted else ():
+def _noted(files: Sequence[os.stat_result], digest_of: Callable[[], str]) -> str:
+    """A note in the cache, by the files' inodes and times, spares reading them again."""
+    if sum(found.st_size for found in files) < _NOTED_BYTES:
+        return digest_of()
+    key = digest(repr(list(map(_status, files))).encode())
+    for shelf in shelves():
         if note := load_entry(key, shelf):
             return note.decode()
-    settled = _is_settled(found)
-    hashed = hashlib.file_digest(file, "sha256").hexdigest()
-    if noted and settled:
+    settled, hashed = all(map(_is_settled, files)), digest_of()
+    if settled:
         with contextlib.suppress(InputError):  # A warm cache needs no folder that can be written.
             save_entry(key, hashed.encode())
     return hashed
+
+
+def _contents_digest(file: FileIO) -> str:
+    return _noted(
+        [os.fstat(file.fileno())], lambda: hashlib.file_digest(file, "sha256").hexdigest()
+    )
 
 
 def _open(path: Path) -> FileIO:
@@ -68,13 +74,15 @@ def file_digest(path: Path) -> str | None:
 @cache
 def _installation() -> str:
     """The libraries' versions are left out: code that any of them made stays right."""
-    hasher = hashlib.sha256()
+    paths = []
     for folder, folders, names in os.walk(Path(__file__).parents[1]):
         folders[:] = sorted(set(folders) - {"__pycache__"})
-        for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as file:
-                hasher.update(file.read())
-    return hasher.hexdigest()
+        paths += [os.path.join(folder, name) for name in sorted(names) if name.endswith(".py")]
+
+    def sources() -> str:
+        return stored_digest((memoryview(Path(path).read_bytes()) for path in paths), ())
+
+    return _noted(list(map(os.stat, paths)), sources)
 
 
 def compiler_identity() -> tuple[str, str]:

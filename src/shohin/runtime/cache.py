@@ -18,11 +18,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from io import FileIO
 from pathlib import Path
 
 from shohin.errors import InputError
+from shohin.replacing import Replacement
 from shohin.runtime import memory
 from shohin.runtime.memory import Pages
 
@@ -146,15 +147,13 @@ def _write(
     mode = 0o644 if aside.parent.name.startswith(PREPARED) else 0o600
     try:
         aside.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(aside, "xb", opener=partial(os.open, mode=mode)) as file:
-            file.writelines(parts)
-            if durable:
+        with Replacement(durable=False) as files:
+            (file := files.open(aside, aside, mode)).writelines(parts)
+            if durable:  # The contents must be whole before their stamp says so. The name may go.
                 file.flush()
                 os.fdatasync(file.fileno())
-        aside.replace(aside.with_name(name()))
+            files.rename(aside, aside.with_name(name()))
     except OSError:
-        with contextlib.suppress(OSError):
-            aside.unlink()
         return False
     return True
 

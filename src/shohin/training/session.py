@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -151,9 +152,12 @@ class Session:
             if name.startswith(INPUTS):
                 paged.pages.release()
         executable.run()
-        if paging_failed(self._workspace):
+        self._require_whole()
+
+    def _require_whole(self) -> None:
+        if self._state is not None and paging_failed(self._workspace):
             raise CheckpointError(
-                f"the disk of {self.state.folder} failed while weights were paged, so the "
+                f"the disk of {self._state.folder} failed while weights were paged, so the "
                 "trainer's are lost; start again from the last checkpoint"
             )
 
@@ -324,8 +328,10 @@ class Session:
 
     def disk(self) -> Path | None:
         """A folder on a disk, for what waits outside memory."""
-        if (state := self.options.state) and state.is_dir() and is_on_disk(state):
-            return state
+        if state := self.options.state:  # It may not have been made yet.
+            near = next(each for each in (state, *state.parents) if each.is_dir())
+            if os.access(near, os.W_OK) and is_on_disk(near):
+                return near
         with contextlib.suppress(InputError):
             if is_on_disk(folder := cache.cache_folder()):
                 return folder
@@ -363,6 +369,7 @@ class Session:
     @property
     def state(self) -> State:
         self._follow_classes()
+        self._require_whole()  # Lest they be saved, or exported.
         return self._state or self._adopt(self.compile(self.job(self.shapes)))
 
     def _adopt(self, bundle: TrainingBundle) -> State:
