@@ -10,7 +10,7 @@ from shohin.backend.plan.steps import Run, Schedule
 from shohin.backend.plan.views import Buffer
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Home:
     """Memory that one or more buffers use in turn, from step `first` to step `last`."""
 

@@ -119,11 +119,15 @@ class _Scheduler:
                 needed.update(view.buffer for view in entry.assignments if entry.is_handover)
             else:
                 needed.update(access.buffer for access in entry.accesses)
-        steps = [
-            entry.finish(self.machine, needed) if isinstance(entry, Group) else entry
-            for entry in self._entries
-            if not isinstance(entry, Group) or any(v.buffer in needed for v in entry.assignments)
-        ]
+        steps: list[Step] = []
+        kernels: dict[Kernel, Kernel] = {}
+        while self._entries:  # A group is let go as its step is made, and equal kernels are one.
+            if not isinstance(entry := self._entries.pop(), Group):
+                steps.append(entry)
+            elif any(view.buffer in needed for view in entry.assignments):
+                steps.append(step := entry.finish(self.machine, needed))
+                step.kernel = kernels.setdefault(step.kernel, step.kernel)
+        steps.reverse()
         return Schedule(steps, list(map(_buffer, inputs)), list(map(_buffer, outputs)))
 
     def _region(

@@ -10,7 +10,7 @@ from shohin.backend.kernels.kernel import Kernel
 from shohin.backend.plan.views import Buffer, View
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Access:
     view: View
     reads: bool = True
@@ -23,7 +23,7 @@ class Access:
         return self.view.buffer
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Run:
     """One kernel, with an access for each of its pointers."""
 

@@ -15,7 +15,7 @@ from shohin.ir.elementwise import Elementwise
 from shohin.specs import Array, DType, Shape
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """Bytes in the arena, unless it has `contents` or names a `variable`."""
 
@@ -30,7 +30,7 @@ class Buffer:
         return self.contents is None and self.variable is None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class View:
     """Without a buffer, each element is its own offset: that is how iota takes no memory."""
 
@@ -107,7 +107,7 @@ def literal(number: Array | float, dtype: DType) -> Literal:
     return Literal(dtype, np.full((), number, dtype).tobytes())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Pending:
     """An elementwise operation that waits to be fused into whatever needs it."""
 
