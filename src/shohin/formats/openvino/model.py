@@ -130,6 +130,9 @@ class OpenVinoModel(Source):
         replaced |= follow_shapes(document.network(root), shapes, self._contents)
         return self._edited(root, replaced)
 
+    def step_of(self, name: str) -> Array | None:
+        return self._coding.step_of(name)
+
     def with_head(self, head: Head) -> Source:
         root = copy.deepcopy(self._network.element)
         return self._edited(
