@@ -14,6 +14,7 @@ from shohin.backend.plan.scheduling import schedule
 from shohin.backend.plan.selection import Selection
 from shohin.backend.plan.steps import Schedule
 from shohin.backend.plan.views import Buffer
+from shohin.ir.core import argument
 from shohin.ir.graphs import Graph
 from shohin.transforms.attention import fuse_attention
 from shohin.transforms.lowering import decompose, expand_narrow_casts, expand_scans
@@ -29,7 +30,7 @@ Watch = Callable[[str, "Graph | Planned"], None]  # Is shown what each stage has
 class Planned:
     """Everything about a program but its machine code, which takes most of the time to make."""
 
-    graph: Graph
+    graph: Graph  # It has only its inputs and outputs.
     machine: Machine
     schedule: Schedule
     arena: arena.Arena
@@ -57,6 +58,15 @@ class Planned:
         return replace(self, released=frozenset(released))
 
 
+def _boundary(graph: Graph) -> Graph:
+    """Only the types of its ports, so that its nodes can be freed."""
+    inputs, outputs = (
+        tuple(argument(value.shape, value.dtype) for value in side)
+        for side in (graph.inputs, graph.outputs)
+    )
+    return Graph(inputs, outputs)
+
+
 def _placed(steps: Schedule) -> arena.Arena:
     placed = arena.place(steps)
     checker.check_call(steps, placed)
@@ -72,7 +82,10 @@ def plan_graph(
     watch: Watch = lambda stage, made: None,
 ) -> Planned:
     """`adjust` may change the graph once it consists of nothing but what kernels compute."""
-    graph = simplify(rewrite(fuse_attention(graph), [decompose]))
+    # A statement for each, so that no more than two graphs are alive at once.
+    graph = fuse_attention(graph)
+    graph = rewrite(graph, [decompose])
+    graph = simplify(graph)
     watch("simplified", graph)
     graph = keep_narrow(graph, machine.target)
     selection = Selection(machine, winograd, precision == "bfloat16")
@@ -80,6 +93,7 @@ def plan_graph(
     graph = rewrite(adjust(graph), [expand_scans])
     watch("selected", graph)
     steps = schedule(graph, machine)
+    graph = _boundary(graph)
     planned = Planned(graph, machine, steps, _placed(steps))
     watch("planned", planned)
     return planned
