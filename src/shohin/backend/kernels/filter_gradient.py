@@ -28,10 +28,12 @@ from shohin.backend.kernels.kernel import (
     even_size,
     register_type,
     round_up,
+    scaled,
     share,
 )
 from shohin.backend.kernels.tile import Tile, odd_lines, panel_width, tile_rows
 from shohin.ir.contraction import product_type
+from shohin.ir.extents import is_free, most, nominal
 from shohin.ir.window import Window
 from shohin.specs import DType
 
@@ -56,6 +58,7 @@ class Blocking:
     ) -> Blocking:
         """`sizes` are one group's taps, channels and columns."""
         taps, channels, columns = sizes
+        longest, pixels = _BAND // 2 if is_free(pixels) else _BAND, nominal(pixels)
         target, dtype = machine.target, product_type(factors, factors)
         width = panel_width(target, factors, columns, max(taps * channels, 2))
         room = target.level2_bytes // 3 // dtype.itemsize  # For the totals; patches take as much.
@@ -74,7 +77,7 @@ class Blocking:
         splits = max(1, min(divide_up(wanted, blocks), pixels // 256))
         if blocks * splits < min(wanted, machine.threads) or (blocks * splits == 3 < wanted):
             block_columns = even_size(columns, block_columns // 2, width)
-        band = even_size(divide_up(pixels, splits), _BAND, target.depth_step(factors))
+        band = even_size(divide_up(pixels, splits), longest, target.depth_step(factors))
         splits = min(splits, divide_up(pixels, band))
         return Blocking(block_taps, block_channels, block_columns, width, band, splits, factors)
 
@@ -82,6 +85,8 @@ class Blocking:
 @dataclass(frozen=True)
 class FilterGradientKernel(Kernel):
     """Pointers: x, y, a row of zeros, then the epilogue's."""
+
+    takes_extents = True
 
     dtype: DType
     images: int
@@ -126,7 +131,7 @@ class FilterGradientKernel(Kernel):
 
     @property
     def tasks(self) -> int:
-        return self.machine.task_count(self.operations / 32, math.prod(self._items))
+        return self.machine.task_count(scaled(self.operations, 1 / 32), math.prod(self._items))
 
     @cached_property
     def _height(self) -> int:
@@ -165,7 +170,8 @@ class FilterGradientKernel(Kernel):
         if self.columns % block.width:
             self._clear(code, panels, sizes[1])
         patches, panels = patches.retyped(factors), panels.retyped(factors)
-        bands = divide_up(self._pixels, block.band)
+        # Where the pixels are free, a split may get only padding, and must still write its zeros.
+        bands = most(divide_up(self._pixels, block.band), block.splits)
         for item in code.loop(*share(task, self.tasks, math.prod(self._items))):
             split, group, taps, channels, columns = place = unravel(item, self._items)
             x, y = pointers[0] + group * self.channels, pointers[1] + group * self.columns
@@ -176,10 +182,10 @@ class FilterGradientKernel(Kernel):
                 self._copy_panels(code, y, pointers[2], panels, band, columns)
                 for row in code.loop(0, self._rows, self._height):
                     # A single band keeps no totals, and so needs only the room of one row of tiles.
-                    lines = totals + row * block.columns if bands > block.splits else totals
+                    lines = totals + row * block.columns if bands != block.splits else totals
                     for column in code.loop(0, width, block.width):
                         tile = Tile(code, block.factors, self._height, block.width, block.width)
-                        with code.when(bands > block.splits and band > first):
+                        with code.when(bands != block.splits and band > first):
                             tile.load(lines + column, block.columns)
                         addresses = [
                             patches + row * step + each * step for each in range(self._height)
