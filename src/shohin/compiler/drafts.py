@@ -78,8 +78,9 @@ def draft(
     objective = Objective(
         loss, scores, task.batch_norm, task.seed, task.optimizer, task.clip_norm, own, boosts
     )
-    graph, ports = step_graph(forward, model.weights, objective, name, parts, choices.segments)
-    shares = graph.inputs[ports.index(("share", ""))]
+    *graphs, ports = step_graph(forward, model.weights, objective, name, parts, choices.segments)
+    shares = graphs[0].inputs[ports.index(("share", ""))]
+    del forward  # Nothing here may keep a graph that planning has finished with.
 
     def pack_each_turn(operation: Primitive, inputs: list[Value]) -> list[Value] | None:
         """The loop over the micro-batches is the one that takes their shares."""
@@ -90,7 +91,7 @@ def draft(
     def adjust(graph: Graph) -> Graph:
         return graph if choices.hoist else rewrite(graph, [pack_each_turn])
 
-    return Draft(tools.plan(graph, choices.winograd, adjust), ports)
+    return Draft(tools.plan(graphs.pop(), choices.winograd, adjust), ports)
 
 
 def _whole_model(
