@@ -33,7 +33,7 @@ from shohin.specs import Array
 # A large matrix is stored in parts, which a budget can hold one at a time. Backward, a strip of the
 # longest part takes up to 1 MiB of scratch.
 _PART_BYTES, _FEWEST_ROWS, _MOST_ROWS = 6 << 20, 256, 8192
-_SMALL_BYTES = 1 << 16  # A smaller matrix is packed at once.
+_SMALL_BYTES = 1 << 15  # A smaller matrix is packed at once.
 
 
 @dataclass(frozen=True)
