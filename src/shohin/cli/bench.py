@@ -32,13 +32,7 @@ _NODES_WIDTH = 90
 @options.model_argument
 @options.shape_option
 @options.threads_option
-@click.option(
-    "--precision",
-    type=click.Choice(["float32", "bfloat16"]),
-    default="float32",
-    show_default=True,
-    help="Of the products' operands.",
-)
+@options.precision_option
 @click.option("--runs", type=options.COUNT, metavar="N", help="[default: as fit in two seconds]")
 @click.option("--profile", is_flag=True, help="Also show each kernel's time, speed and nodes.")
 @click.option(
@@ -49,7 +43,7 @@ def bench(
     model: Path,
     shapes: Sequence[tuple[str | None, Shape]],
     threads: int | None,
-    precision: str,
+    precision: str | None,
     runs: int | None,
     profile: bool,
     trace: Path | None,
@@ -64,7 +58,7 @@ def bench(
     threads = thread_count(threads)
     with Bar("Compiling") as bar:
         began = time.perf_counter()
-        loaded = load(model, threads, precision)
+        loaded = load(model, threads, precision or "float32")
         loading = time.perf_counter() - began
         inputs = _random_inputs(loaded.inputs, options.named_shapes(shapes, loaded.inputs))
         first = loading + _timed(loaded, inputs)

@@ -24,7 +24,8 @@ from shohin.data.sentences import is_conll
 from shohin.data.sound import parse_features
 from shohin.data.tokens import read_tokenizer
 from shohin.errors import InputError
-from shohin.specs import Array, Shape, TensorSpec
+from shohin.model import Model
+from shohin.specs import Array, Shape
 from shohin.training.metadata import Usage
 
 _Given: TypeAlias = dict[str, Array | Path]  # By input name: an array, an image or a sound.
@@ -45,14 +46,16 @@ class Call:
 class Feeder:
     def __init__(
         self,
-        specs: Sequence[TensorSpec],
+        model: Model,
         usage: Usage,
         shapes: Mapping[str, Shape],
         normalize: str | None = None,
         features: str | None = None,
         tokenizer: Path | None = None,
     ) -> None:
-        self._specs, self._must_normalize = specs, normalize is not None
+        self._specs = specs = model.inputs
+        self._labels = {spec.name for spec in model.outputs}  # What `fit` calls a dict's labels.
+        self._must_normalize = normalize is not None
         self._must_listen, self._must_tokenize = features is not None, tokenizer is not None
         self._whole = usage.answers[0].loss == "ctc"
         preparation = usage.preparation.with_options(
@@ -168,7 +171,8 @@ class Feeder:
             key = "x" if "x" in arrays or len(arrays) != 1 else next(iter(arrays))
             if key in arrays:
                 return {self._specs[0].name: arrays[key]}
-        wanted = [key for key in arrays if key in known or not is_for_training(key)]
+        spare = self._labels.union(filter(is_for_training, arrays))
+        wanted = [key for key in arrays if key in known or key not in spare]
         return {known.get(key, key): arrays[key] for key in wanted}
 
     def _convert(self, name: str, contents: Array | Path) -> tuple[Array, str]:

@@ -43,6 +43,7 @@ def fit(
     trains from scratch, unless it says continue_train.
     """
     from shohin.compiler.client import describe
+    from shohin.training.trainer import session_of
 
     paths.check_model_comes_first(model, [data])
     with Bar("Reading the model"):
@@ -99,7 +100,8 @@ def fit(
 
             progress.bar.wait("Writing the report")
             write_fit_report(report, model, trainer, history, progress)
-    progress.finish(outputs, history, tested)
+        compiling = session_of(trainer).model.compile_peak
+    progress.finish(outputs, history, tested, compiling)
 
 
 @contextmanager

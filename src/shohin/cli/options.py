@@ -58,6 +58,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 threads_option = click.option(
     "--threads", type=COUNT, metavar="N", help="Threads to compute on.  [default: all processors]"
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["float32", "bfloat16"]),
+    help="Of the products' operands.  [default: float32]",
+)
 shape_option = click.option(
     "--shape",
     "shapes",
@@ -197,6 +202,7 @@ _TRAINING_OPTIONS = [
     ),
     click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="[default: 0]"),
     threads_option,
+    precision_option,
     click.option(
         "--report", type=NEW_FILE, metavar="FILE.html", help="Also write a page of charts."
     ),

@@ -116,8 +116,14 @@ class Progress:
             self.bar.clear()
             self._announce(kind, event)
 
-    def finish(self, paths: Sequence[Path], history: History, test: Evaluation | None) -> None:
-        """Say how each class did, what any test data scored, and what was written."""
+    def finish(
+        self,
+        paths: Sequence[Path],
+        history: History,
+        test: Evaluation | None,
+        compiling: int | None,
+    ) -> None:
+        """Say how each class did, and what was written. `compiling` is all processes' peak then."""
         from shohin.runtime.memory import peak_resident
 
         step, peak = self.step_seconds, peak_resident()
@@ -126,6 +132,7 @@ class Progress:
             if test is not None:
                 say_json({"event": "test", "loss": test.loss, "accuracy": test.accuracy})
             done = {"best_epoch": best, "step_seconds": step, "peak_bytes": peak}
+            done["compile_peak_bytes"] = compiling
             by_class = {"recall": history.recall, "iou": history.iou}
             say_json({"event": "done", "path": str(paths[0]), **done, **by_class})
             return
@@ -139,7 +146,8 @@ class Progress:
         written = " and ".join(map(str, paths))
         say(f"Wrote {written}" + (f", with the weights of epoch {best}" if best else ""))
         opening = f"Step time {duration(step)}, peak" if step else "Peak"
-        say(f"{opening} memory {format_size(peak)}")
+        others = f", and {format_size(compiling or 0)} in all processes while compiling"
+        say(f"{opening} memory {format_size(peak)}{others * ((compiling or 0) > peak)}")
 
     def _announce(self, kind: str, event: dict[str, Any]) -> None:
         if kind == "start":

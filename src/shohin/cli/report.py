@@ -81,7 +81,7 @@ def write_fit_report(
         figures.append(("Best epoch", f"{history.best.number} of {len(history.epochs)}"))
     if progress.step_seconds is not None:
         figures.append(("Step time", duration(progress.step_seconds)))
-    figures.append(("Peak memory", format_size(peak_resident())))
+    figures.append(("Peak memory", format_size(max(peak_resident(), plan.compile_peak or 0))))
     sections = [
         _facts(plan, figures),
         _curves(history, progress.curve),
@@ -152,7 +152,8 @@ def _layers(steps: Sequence[StepTime]) -> str:
         origin = step.origins[0] if step.origins else step.kernel
         if re.match("update of |gradient norm", origin):
             origin = "Updating the weights"
-        seconds[origin.removeprefix("gradient of ")] += step.seconds
+        # TensorFlow's converter names a layer after everything that it merged into it.
+        seconds[re.sub(r";.*?('?)$", r"\1", origin.removeprefix("gradient of "))] += step.seconds
     rows, total = sorted(seconds.items(), key=lambda each: -each[1]), sum(seconds.values()) or 1
     if len(rest := rows[_MOST_LAYERS:]) > 1:
         rows[_MOST_LAYERS:] = [(f"{len(rest)} others", sum(time for _, time in rest))]

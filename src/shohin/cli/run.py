@@ -37,11 +37,13 @@ _VALUES_SHOWN = 12
     help="Save the outputs; or as OUT.png, one image's mask.",
 )
 @click.option("--top", type=options.COUNT, metavar="N", help="Classes to show.  [default: 1]")
+@click.option("--adapter", type=options.PATH, metavar="FILE", help="What fit --save-adapter wrote.")
 @options.shape_option
 @options.normalize_option
 @options.tokenizer_option
 @options.features_option
 @options.threads_option
+@options.precision_option
 @options.json_option
 def run(
     model: Path,
@@ -50,7 +52,9 @@ def run(
     output: Path | None,
     top: int | None,
     shapes: Sequence[tuple[str | None, Shape]],
+    adapter: Path | None,
     threads: int | None,
+    precision: str | None,
     as_json: bool,
     **preparing: Any,
 ) -> None:
@@ -68,15 +72,21 @@ def run(
     if not inputs and not texts:
         raise click.UsageError("Missing argument 'INPUT...', or --text.")
     paths.check_model_comes_first(model, inputs)
-    read = [model, preparing["tokenizer"], *inputs, *(each.partition("=")[2] for each in inputs)]
+    read = [
+        model,
+        adapter,
+        preparing["tokenizer"],
+        *inputs,
+        *(each.partition("=")[2] for each in inputs),
+    ]
     paths.check_outputs([output], read)
     kept: list[dict[str, Array]] = []
     with Bar("Compiling") as bar:
-        loaded = load(model, threads=threads)
+        loaded = load(model, threads, precision or "float32", adapter=adapter)
         require_arrays(loaded.inputs, "this command", strings=True)
         usage = Usage.from_metadata(loaded.metadata)
         named = options.named_shapes(shapes, loaded.inputs)
-        feeder = Feeder(loaded.inputs, usage, named, **preparing)
+        feeder = Feeder(loaded, usage, named, **preparing)
         for done, call in enumerate(feeder.calls(inputs, texts), 1):
             results = _joined(
                 [as_arrays(loaded.run(piece), loaded.outputs) for piece in call.pieces]
