@@ -1,12 +1,15 @@
 """Augmentation across a power cut, patience, and what the results say of each class."""
 
 import numpy as np
+import onnxruntime
 import pytest
+from PIL import Image
 
 from shohin.errors import CheckpointError, InputError
 from shohin.training import fitting
 from shohin.training.optimizers import SGD
 from shohin.training.trainer import Trainer
+from tests.networks import model_bytes
 from tests.training.support import blobs, write_model, write_photos
 
 X, Y = blobs()
@@ -90,3 +93,23 @@ def test_a_run_that_was_split_with_no_regard_to_class_keeps_its_split(model, tmp
         unbroken = Trainer(model, optimizer=SGD(0.1)).fit((X, Y), 2, 0.4)
     assert Trainer(model, optimizer=SGD(0.1), state=tmp_path).fit((X, Y), 2, 0.4) == unbroken
     assert Trainer(model, optimizer=SGD(0.1)).fit((X, Y), 2, 0.4) != unbroken
+
+
+def test_masks_follow_an_output_whose_size_only_compiling_shows(tmp_path):
+    text = """g (float[n,3,h,w] x) => (float[n,3,a,b] y) {y = Conv<strides = [4, 4]>(x, w)}"""
+    model, blocks = (
+        model_bytes(text, w=(3, 3, 1, 1)),
+        np.random.default_rng(0).integers(0, 3, (4, 6)),
+    )
+    for kind, pixels in (("images", 255 * np.eye(3)[blocks]), ("masks", blocks)):
+        (tmp_path / kind).mkdir()
+        Image.fromarray(pixels.astype("u1").repeat(4, 0).repeat(4, 1)).save(
+            tmp_path / kind / "1.png"
+        )
+    result = Trainer(model).evaluate(tmp_path)
+    found = onnxruntime.InferenceSession(model).run(
+        None, {"x": np.eye(3, dtype="f4")[:, :, None, None]}
+    )
+    predicted = found[0].reshape(3, 3).argmax(1)[blocks]
+    pairs = {n: (blocks == n, predicted == n) for n in range(3)}
+    assert result.iou == {n: (a & b).sum() / (a | b).sum() for n, (a, b) in pairs.items()}
