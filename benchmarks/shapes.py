@@ -6,7 +6,8 @@ import numpy as np
 
 from benchmarks import contenders, models  # noqa: F401 (It turns the peers' telemetry off.)
 from benchmarks.processes import _PEAK, _empty_cache, run_script
-from benchmarks.speed import SHARED, header, milliseconds, row
+from benchmarks.speed import SHARED
+from benchmarks.tables import header, milliseconds, row
 from benchmarks.turns import race
 
 THREADS = 2

@@ -33,7 +33,7 @@ def any_length_bundle(source: Source, job: AnyLength, tools: Toolchain) -> AnyLe
     try:
         made = assumptions.settled(sketch)
         with judged_by(assumptions):
-            planned = tools.plan(made.graph, job.choices.winograd, made.adjust)
+            planned = tools.plan(made.graphs.pop(), job.choices.winograd, made.adjust)
             if job.paging & ~Paging.FROZEN:
                 planned = planned.with_paged(job.paged.__contains__, Paging.GRADIENTS in job.paging)
         planned = planned.with_released() if Paging.FROZEN in job.paging else planned

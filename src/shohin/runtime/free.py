@@ -10,9 +10,9 @@ import numpy as np
 
 from shohin.errors import MemoryBudgetError
 from shohin.runtime import abi, limits, sheet
-from shohin.runtime.program import ARENA, Port, Program, Step
+from shohin.runtime.program import ARENA, Program, Step
 from shohin.runtime.workspace import Executable, Workspace
-from shohin.specs import Array, dtype_named
+from shohin.specs import DType, Shape, dtype_named
 
 _Filler = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
 
@@ -44,6 +44,11 @@ class FreeExecutable(Executable):
             if step.kind == abi.END and step.arguments
         }
         self._needed = 0
+        self._ports = [
+            (port.shape, dtype_named(port.dtype), port.offset)
+            for port in (*program.inputs, *program.outputs)
+        ]
+        self._regions_of, self._cells_of = map(np.ascontiguousarray, self._arguments.T)
 
     def lay_out(self, symbols: tuple[int, ...]) -> None:
         """For these values of the inputs' free dimensions, which must meet the conditions."""
@@ -73,28 +78,27 @@ class FreeExecutable(Executable):
 
     def _port_bytes(self, known: int) -> int:
         """The caller holds a copy of each."""
-        ports = [*self.program.inputs, *self.program.outputs * (known == self._sizing.symbols)]
-        return sum(math.prod(self._shape(p)) * dtype_named(p.dtype).itemsize for p in ports)
+        sizes = (
+            math.prod(map(self._cells.item, shape)) * dtype.itemsize
+            for shape, dtype, _ in self._known_ports(known)
+        )
+        return sum(sizes)
 
-    def _shape(self, port: Port) -> tuple[int, ...]:
-        return tuple(map(self._cells.item, port.shape))
+    def _known_ports(self, symbols: int) -> list[tuple[Shape, DType, int]]:
+        return self._ports[: None if symbols == self._sizing.symbols else len(self.program.inputs)]
 
     def bind(self) -> None:
         if self.symbols is None:
             return
         arena, cells = self._workspace.arena, self._cells
         self._bases[ARENA] = arena.address
-        np.add(self._bases[self._arguments[:, 0]], cells[self._arguments[:, 1]], self._addresses)
-
-        def arrays(ports: Sequence[Port]) -> list[Array]:
-            return [
-                arena.array(self._shape(port), dtype_named(port.dtype), cells.item(port.offset))
-                for port in ports
-            ]
-
-        self.inputs = arrays(self.program.inputs)
-        is_known = len(self.symbols) == self._sizing.symbols
-        self.outputs = arrays(self.program.outputs) if is_known else []
+        np.add(self._bases.take(self._regions_of), cells.take(self._cells_of), self._addresses)
+        whole, cell, count = np.asarray(arena), cells.item, len(self.program.inputs)
+        arrays = [
+            np.ndarray(tuple(map(cell, shape)), dtype, whole, cell(offset))
+            for shape, dtype, offset in self._known_ports(len(self.symbols))
+        ]
+        self.inputs, self.outputs = arrays[:count], arrays[count:]
 
     def _checked(self, reached: int) -> int:
         """At a pause, take the size that the program has just computed, and lay out the rest."""
