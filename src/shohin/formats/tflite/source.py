@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 from shohin import ops
 from shohin.errors import UnsupportedError
@@ -138,6 +139,14 @@ class FlatBufferSource(Source):
 
     def with_tensors(self, tensors: Mapping[str, Array]) -> FlatBufferSource:
         return FlatBufferSource(editing.with_parameters(self.model, tensors))
+
+    def step_of(self, name: str) -> Array | None:
+        tensor = self._by_name[name]
+        return tensor.affine.shaped(len(tensor.shape))[0] if tensor.is_quantized else None
+
+    @cached_property
+    def _by_name(self) -> dict[str, Tensor]:
+        return {each.name: each for graph in self.model.subgraphs for each in graph.tensors}
 
     def with_head(self, head: Head) -> FlatBufferSource:
         return FlatBufferSource(heads.with_head(self.model, head))
