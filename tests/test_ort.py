@@ -94,6 +94,20 @@ def test_feeds(model, change):
     agree(use)
 
 
+def test_sequences_and_maps():
+    model = parse(
+        """net (seq(float[N,2]) rows) => (seq(map(string, float)) scores) {
+            joined = ConcatFromSequence <axis = 0> (rows)
+            scores = ai.onnx.ml.ZipMap <classlabels_strings = ["no", "yes"]> (joined)
+        }"""
+    )
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    ours, theirs = (each.InferenceSession(model.SerializeToString()) for each in (ort, onnxruntime))
+    assert described(ours.get_inputs()) == described(theirs.get_inputs())
+    assert described(ours.get_outputs()) == described(theirs.get_outputs())
+    assert ours.run(None, {"rows": [X, X[:1]]}) == theirs.run(None, {"rows": [X, X[:1]]})
+
+
 @pytest.mark.parametrize("by", ["name", "denotation"])
 def test_overrides_of_extents_and_initializers(model, by):
     model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"

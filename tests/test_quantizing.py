@@ -23,6 +23,7 @@ from tests.formats.tflite.building import (
     constant,
     fed,
     options,
+    single,
 )
 from tests.support import shared_path
 from tests.test_docs import run_examples, stand_ins  # noqa: F401
@@ -223,6 +224,20 @@ def test_a_published_tflite_model_runs_wholly_on_litert_s_integer_kernels(tmp_pa
     kinds = [(each["op_name"], each["result_types"][0]) for each in operators]
     layers = [("FULLY_CONNECTED", np.int8)] * 10
     assert kinds == [("QUANTIZE", np.int8), *layers, ("DEQUANTIZE", np.float32)]
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_the_result_can_be_fine_tuned(suffix, tmp_path):
+    if suffix == "onnx":
+        model, x = dense_network(normal(32, 16), normal(32, 32, scale=0.1)), normal(16, 16)
+    else:
+        dense = [fed(normal(1, 16)), constant(normal(8, 16))]
+        graph = single("FULLY_CONNECTED", dense, options("FullyConnected"), Tensor(shape=(1, 8)))
+        model, x = build(graph), normal(16, 16)
+    shohin.quantize(model, x, path := tmp_path / f"q.{suffix}")
+    trainer = shohin.Trainer(path, optimizer=shohin.Adam(0.02))
+    history = trainer.fit((x, np.arange(16) % 8), 5)
+    assert history.epochs[-1].loss < 0.8 * history.epochs[0].loss
 
 
 def test_the_manual_s_examples_record_how_images_are_prepared(stand_ins):  # noqa: F811
