@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shohin.compiler.bundles import (
@@ -20,6 +20,7 @@ from shohin.ir.control import Scan
 from shohin.ir.core import Primitive, Value
 from shohin.ir.graphs import Graph
 from shohin.ir.staging import ValueNeeded
+from shohin.losses import Scores
 from shohin.runtime.program import Role
 from shohin.specs import Shape, TrainingSettings
 from shohin.transforms.attention import fuse_attention
@@ -53,6 +54,16 @@ class Draft:
     ports: list[tuple[Role, str]]
 
 
+@dataclass(frozen=True)
+class Sketch:
+    """A draft before it is planned."""
+
+    graphs: list[Graph]  # Just one. Planning takes it out, so that it can be let go.
+    ports: list[tuple[Role, str]]
+    adjust: Callable[[Graph], Graph] = lambda graph: graph
+    scores: Sequence[Scores] = ()  # Of one micro-batch.
+
+
 def parts_of(shapes: Sequence[Shape], choices: Choices) -> int:
     return shapes[0][0] // choices.micro_batch if choices.micro_batch else 1
 
@@ -61,10 +72,15 @@ def draft(
     model: Trainable, job: Training, name: str, choices: Choices, tools: Toolchain
 ) -> Draft | None:
     """One of the job's programs. None if it needs a frozen prefix, and none can be split off."""
+    made = sketch(model, job, name, choices)
+    return made and Draft(tools.plan(made.graphs.pop(), choices.winograd, made.adjust), made.ports)
+
+
+def sketch(model: Trainable, job: Training, name: str, choices: Choices) -> Sketch | None:
     assert job.shapes is not None
     task, parts, loss = job.task, parts_of(job.shapes, choices), job.loss or job.task.loss
     if name == "run":
-        return _whole_model(model, job.shapes, choices, tools)
+        return _whole_model(model, job.shapes)
     shapes = [(n[0] // parts, *n[1:]) if parts > 1 else n for n in job.shapes]
     forward, scores, _ = model.forward(loss, shapes)
     forward = fuse_attention(forward, differentiable=True)
@@ -72,7 +88,7 @@ def draft(
         if (halves := split_frozen_prefix(forward)) is None:
             return None
         if name == "prefix":
-            return Draft(tools.plan(in_parts(halves[0], parts), choices.winograd), [])
+            return Sketch([in_parts(halves[0], parts)], [])
         forward = halves[1]
     own, boosts = model.source.training or TrainingSettings(), dict.fromkeys(model.head, task.boost)
     objective = Objective(
@@ -91,12 +107,10 @@ def draft(
     def adjust(graph: Graph) -> Graph:
         return graph if choices.hoist else rewrite(graph, [pack_each_turn])
 
-    return Draft(tools.plan(graphs.pop(), choices.winograd, adjust), ports)
+    return Sketch(graphs, ports, adjust, scores)
 
 
-def _whole_model(
-    model: Trainable, shapes: Sequence[Shape], choices: Choices, tools: Toolchain
-) -> Draft:
+def _whole_model(model: Trainable, shapes: Sequence[Shape]) -> Sketch:
     source = model.source
     try:
         graph = forward_graph(source, arguments(source, shapes), model.stand_ins())
@@ -104,4 +118,4 @@ def _whole_model(
         raise UnsupportedError(f"cannot train: {needed}") from None
     ports: list[tuple[Role, str]] = [("input", spec.name) for spec in source.inputs]
     ports += [("output", spec.name) for spec in source.outputs]
-    return Draft(tools.plan(model.adapted(graph), choices.winograd), ports)
+    return Sketch([model.adapted(graph)], ports)
