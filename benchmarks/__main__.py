@@ -8,6 +8,10 @@ import sys
 TABLES = {
     "inference": "speed",
     "training": "speed",
+    "int8": "precision",
+    "bfloat16": "precision",
+    "bfloat16_training": "precision",
+    "arm": "arm",
     "small": "speed",
     "scaling": "speed",
     "callers": "speed",
