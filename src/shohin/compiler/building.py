@@ -54,12 +54,13 @@ _PIECE_BYTES = 4 << 20  # Under a budget, a larger weight is packed a part at a 
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def _collecting_rarely(frugal: bool) -> Iterator[None]:
+    """Graphs are cycles. To be `frugal`, old objects are looked at often enough to free them."""
     before = gc.get_threshold()
     if not 0 < before[0] < _COLLECTION_THRESHOLD:
         yield
         return
-    gc.set_threshold(_COLLECTION_THRESHOLD)
+    gc.set_threshold(_COLLECTION_THRESHOLD, *((1, 1) if frugal else before[1:]))
     try:
         yield
     finally:
@@ -111,7 +112,7 @@ class Builder:
     def answer(self, job: Job[Answer], target: Target, budget: Budget | None) -> Answer:
         self._frugal, known = budget is not None, dict(self._names)
         try:
-            with _collecting_rarely():
+            with _collecting_rarely(self._frugal):
                 return cast("Answer", self._answer(job, target, budget))
         except RecursionError:
             raise UnsupportedError(f"{self._file.name} is nested too deeply") from None

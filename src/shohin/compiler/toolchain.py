@@ -34,7 +34,9 @@ class Toolchain:
         adjust: Callable[[Graph], Graph] = lambda graph: graph,
     ) -> Planned:
         self.watch("lowered", graph)
-        return plan_graph(graph, self.machine, winograd, adjust, self.precision, self.watch)
+        graphs = [graph]
+        del graph  # So that it is freed once the first rewrite has replaced it.
+        return plan_graph(graphs.pop(), self.machine, winograd, adjust, self.precision, self.watch)
 
     def program(self, planned: Planned) -> Program:
         return assemble(planned, self.save, self.generate)
