@@ -111,6 +111,10 @@ class Source(ABC):
     def write(self, open_file: Opener, metadata: Mapping[str, str]) -> None:
         """Write the model in its own format, with these metadata entries added or replaced."""
 
+    def step_of(self, name: str) -> Array | None:
+        """The scale of a parameter that is stored as integers, shaped to broadcast against it."""
+        return None
+
     def with_head(self, head: Head) -> Source:
         """The model with a new classifier."""
         raise UnsupportedError(f"cannot add a head to {self.format}: add the layer to the file")
