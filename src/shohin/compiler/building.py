@@ -31,12 +31,14 @@ from shohin.compiler.jobs import (
     Job,
     Training,
 )
+from shohin.compiler.lengths import any_length_bundle
 from shohin.compiler.pipeline import Watch
 from shohin.compiler.samples import find_sample_axes
 from shohin.compiler.surveying import output_facts
 from shohin.compiler.toolchain import Toolchain
 from shohin.compiler.trainable import Trainable
 from shohin.compiler.training import training_bundle
+from shohin.compiler.variants import AnyLength
 from shohin.errors import ModelError, UnsupportedError
 from shohin.formats.detect import read_model
 from shohin.formats.files import ModelFile, release_mapped_files
@@ -137,6 +139,8 @@ class Builder:
             return inference_bundle(self.source, job, tools, budget)
         if isinstance(job, Freedom):
             return obstacle(self.source, tools)
+        if isinstance(job, AnyLength):
+            return any_length_bundle(self.source, job, tools)
         if isinstance(job, Examine):
             model = Trainable(self.source, job.task, job.shapes, None)
             return tuple(model.forward(job.task.loss, job.shapes)[1])

@@ -25,6 +25,7 @@ from shohin.losses.base import OnOneOutput, is_real
 from shohin.losses.language import NextToken
 from shohin.runtime import cache, limits, memory
 from shohin.runtime.abi import INPUTS
+from shohin.runtime.free import FreeExecutable
 from shohin.runtime.paging import is_on_disk, paging_failed
 from shohin.runtime.pool import thread_count
 from shohin.runtime.workspace import Executable, StepTime, Workspace
@@ -32,6 +33,7 @@ from shohin.sizes import MEBIBYTE
 from shohin.specs import Array, Shape
 from shohin.training.features import Features
 from shohin.training.feeding import Feeding
+from shohin.training.lengths import Lengths
 from shohin.training.options import Options
 from shohin.training.ports import fill_inputs, fill_labels, measure
 from shohin.training.state import State
@@ -49,6 +51,7 @@ class Shaped:
     job: Training
     bundle: TrainingBundle
     others: dict[str, TrainingBundle] = field(default_factory=dict)
+    symbols: tuple[int, ...] = ()  # If the bundle is for any length: this batch's.
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
@@ -97,6 +100,7 @@ class Session:
         self.budget: Budget | None = None
         self.main = None
         self._shaped.clear()
+        self._lengths = Lengths(self.compile, bool(self.options.memory))
         self._runs: dict[tuple[Shape, ...], TrainingBundle] = {}
         self.settled: dict[tuple[Shape, ...], Choices] = {}  # By a checkpoint, for its shapes.
         self.stored_metadata: dict[str, str] | None = None  # What its export would have recorded.
@@ -133,12 +137,13 @@ class Session:
         if count == 0:
             raise InputError("the batch is empty")
         self.feeding.targets.expect(labels)
-        shaped = self.for_batch(tuple(array.shape for array in arrays), count)
-        executable = None
+        shapes, executable = tuple(array.shape for array in arrays), None
+        shaped = self._of_any_length(program, shapes) or self.for_batch(shapes, count)
         if self.features and shaped is self.features.shaped:
             executable = self.features.filled(program, arrays)
         if executable is None:
             executable = self.executable(self.bundle_with(program, shaped), program)
+            executable.lay_out(shaped.symbols)
             fill_inputs(list(executable.ports("input").values()), arrays)
         loss, behaviour = shaped.loss, shaped.behaviour
         fill_labels(executable, loss, behaviour, count, labels, self.options.sum_over_batch)
@@ -178,12 +183,15 @@ class Session:
 
     def infer(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """The model's outputs, with the weights as they are now."""
-        bundle = self.run_bundle(tuple(array.shape for array in inputs))
+        shapes = tuple(array.shape for array in inputs)
+        free = self._of_any_length("run", shapes)
+        bundle = free.bundle if free else self.run_bundle(shapes)
         first = self.description.state.items()
         self._workspace.start_variables(
             {n: f for n, f in first if n not in self._workspace.variables}
         )
         executable = self.executable(bundle, "run")
+        executable.lay_out(free.symbols if free else ())
         for port, array in zip(executable.inputs, inputs, strict=True):
             port[...] = array
         self.run(executable)
@@ -214,12 +222,38 @@ class Session:
             self._warn(self.main)
         return self.main
 
+    def admit(self, shapes: Sequence[Shape], data: int) -> None:
+        """As `ready`, but other lengths keep the plan, unless a budget meets a longer batch."""
+        self._follow_classes()
+        pairs = list(zip(shapes, self.main.shapes, strict=True)) if self.main else []
+        differ = any(new[1:] != old[1:] for new, old in pairs)
+        grows = any(math.prod(new) > math.prod(old) for new, old in pairs)
+        if not differ or (self.options.memory and grows):
+            self.ready(shapes, data)
+
     def for_batch(self, shapes: tuple[Shape, ...], count: int) -> Shaped:
         """A short batch is padded, where the model keeps its samples apart."""
         main = self.main or self.ready(shapes, 0)
         padded = main.behaviour.separable and count <= main.shapes[0][0]
         padded = padded and shapes == tuple((count, *shape[1:]) for shape in main.shapes)
         return self._for_shapes(main.shapes if padded else shapes)
+
+    def _of_any_length(self, program: str, shapes: tuple[Shape, ...]) -> Shaped | None:
+        """The program for a batch whose lengths are not the full batch's, if there is one."""
+        main, specs = self.main, self.description.batch_inputs
+        if main is None or all(a[1:] == b[1:] for a, b in zip(shapes, main.shapes, strict=True)):
+            return None
+        if program == "run":
+            specs = self.description.inputs
+        elif main.behaviour.separable and len({n[0] for n in shapes}) == 1:
+            shapes = tuple((max(n[0], main.shapes[0][0]), *n[1:]) for n in shapes)
+        for spec, shape in zip(specs, shapes, strict=True):
+            checking.check_shape(spec, shape, any_batch=program != "run")
+        job = replace(
+            main.job, shapes=shapes, loss=None if program == "run" else self.loss_for(shapes)
+        )
+        found = self._lengths.find(job, main.bundle, program, specs)
+        return found and Shaped(job, found.bundle, symbols=found.symbols)
 
     def loss_for(self, shapes: Sequence[Shape]) -> Loss:
         """The loss to compile, for labels like the latest."""
@@ -280,7 +314,7 @@ class Session:
         return compile(self.model, job, None, budget, self._make_room)
 
     def executable(self, bundle: TrainingBundle, program: str) -> Executable:
-        if bundle is not self._loaded:
+        if self._loaded is None or bundle.programs is not self._loaded.programs:
             if self.options.memory:  # Each bundle counts on having the budget to itself.
                 self.unload()
             if self.options.memory or self._loaded is None:
@@ -290,7 +324,8 @@ class Session:
             self._workspace.arena.release()
         key = id(bundle.programs[program]), program
         if key not in self._executables:
-            self._executables[key] = Executable(bundle.programs[program], self._workspace)
+            kind = FreeExecutable if bundle.programs[program].sizing else Executable
+            self._executables[key] = kind(bundle.programs[program], self._workspace)
         return self._executables[key]
 
     def unload(self) -> None:
