@@ -18,6 +18,7 @@ TABLES = {
     "shapes": "shapes",
     "onnx_decoder": "decoder",
     "forests": "forests",
+    "quantizing": "quantizing",
     "startup": "processes",
     "memory": "memory",
     "growth": "growth",
