@@ -20,7 +20,7 @@ ROOMS = [
     {"boundary"},
     {"runtime", "checking"},
     {"replacing", "sizes", "tensorfile", "text"},
-    {"errors", "specs"},
+    {"errors", "forking", "specs"},
 ]
 LEVELS = {room: level for level, rooms in enumerate(ROOMS) for room in rooms}
 

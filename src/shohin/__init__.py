@@ -14,6 +14,7 @@ from shohin.errors import (
     ShohinError,
     UnsupportedError,
 )
+from shohin.forking import no_fork as _no_fork
 
 if _TYPE_CHECKING:
     from shohin.language.model import LanguageModel
@@ -72,7 +73,9 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'shohin' has no attribute {name!r}")
-    return getattr(_import_module(f"shohin.{_HOMES[name]}"), name)
+    with _no_fork():
+        found = globals()[name] = getattr(_import_module(f"shohin.{_HOMES[name]}"), name)
+    return found
 
 
 def __dir__() -> list[str]:

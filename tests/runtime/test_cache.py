@@ -144,7 +144,7 @@ FORKING = """
 import os, signal, sys, threading, time, numpy as np, shohin
 def work(): shohin.load(sys.argv[1]).run(np.ones((2, 200), np.float32))
 threading.Thread(target=work).start()
-while "onnx" not in sys.modules:
+while sys.argv[2] not in sys.modules:
     time.sleep(0.001)
 if not os.fork():
     signal.alarm(60)
@@ -154,5 +154,6 @@ sys.exit(bool(os.wait()[1]))
 """
 
 
-def test_a_fork_during_the_first_compile_can_compile_too(path):
-    assert subprocess.run([sys.executable, "-c", FORKING, path]).returncode == 0
+@pytest.mark.parametrize("importing", ["shohin.model", "onnx"])
+def test_a_fork_during_the_first_compile_can_compile_too(path, importing):
+    assert subprocess.run([sys.executable, "-c", FORKING, path, importing]).returncode == 0

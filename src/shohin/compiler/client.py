@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import cast
 
@@ -16,25 +14,11 @@ from shohin.compiler.entries import Question, prepared_target
 from shohin.compiler.identity import ModelHandle, ModelLike
 from shohin.compiler.jobs import Answer, Budget, Describe, Export, Job
 from shohin.errors import InputError, UnsupportedError
+from shohin.forking import no_fork
 from shohin.runtime import cache
 from shohin.sizes import MEBIBYTE, format_size
 
 _log = logging.getLogger("shohin")
-
-# A process that forked in the middle of compiling would find imports half done and locks held.
-_compiling = threading.RLock()
-
-
-def _after_fork_in_child() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-os.register_at_fork(
-    before=lambda: _compiling.acquire(),
-    after_in_parent=lambda: _compiling.release(),
-    after_in_child=_after_fork_in_child,
-)
 
 
 def compile(
@@ -76,7 +60,7 @@ def compile(
 
 
 def _has_llvm() -> bool:
-    with _compiling:
+    with no_fork():
         return has_llvm()
 
 
@@ -117,7 +101,7 @@ def _build(model: ModelHandle, job: Job[Answer], target: Target, budget: Budget 
     if isolated is None:
         isolated = len(model.contents) >= MEBIBYTE or "shohin.compiler.building" not in sys.modules
     if not isolated:
-        with _compiling:
+        with no_fork():
             from shohin.compiler.building import Builder
             from shohin.formats.files import ModelFile
 
@@ -127,7 +111,7 @@ def _build(model: ModelHandle, job: Job[Answer], target: Target, budget: Budget 
                 return model.builder.answer(job, target, budget)
             finally:
                 model.release()
-    with _compiling:
+    with no_fork():
         from shohin.compiler.child import answer_in_children
     answer, peak = answer_in_children(model, at_path, job, target, budget)
     if budget and peak > budget.total and not model.warned:

@@ -23,6 +23,7 @@ from io import FileIO
 from pathlib import Path
 
 from shohin.errors import InputError
+from shohin.forking import no_fork
 from shohin.replacing import Replacement
 from shohin.runtime import memory
 from shohin.runtime.memory import Pages
@@ -48,7 +49,8 @@ def location() -> Path:
 @cache
 def _location(chosen: str) -> Path:
     if not chosen:
-        import platformdirs
+        with no_fork():
+            import platformdirs
 
         chosen = platformdirs.user_cache_dir("shohin")
     return Path(chosen).absolute()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import platform
-import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +13,7 @@ from llvmlite import binding
 from llvmlite.binding import ffi
 
 from shohin.backend.codegen.processors import Processor, processor_of
+from shohin.forking import no_fork
 from shohin.runtime import limits
 
 if TYPE_CHECKING:
@@ -23,11 +22,6 @@ if TYPE_CHECKING:
 _MOST_THREADS = 4  # Python cannot write functions faster than these compile them.
 _WORKING_BYTES = 64 << 20  # Several times what a kernel takes, as other threads allocate too.
 
-# A fork in the middle of a compilation would leave LLVM's own locks held in the child.
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 _idle_machines: dict[Processor, list[Any]] = {}
 
 
@@ -79,15 +73,15 @@ def object_for(text: str, target: Processor) -> bytes:
 
 def compile_objects(texts: Iterable[str], target: Target) -> list[bytes]:
     """Each text starts compiling as soon as it has been written."""
-    with _lock, ThreadPoolExecutor(min(limits.cores(), _MOST_THREADS)) as pool:
+    with no_fork(), ThreadPoolExecutor(min(limits.cores(), _MOST_THREADS)) as pool:
         return list(pool.map(lambda text: object_for(text, processor_of(target)), texts))
 
 
 def compile_object(text: str, target: Target) -> bytes:
-    with _lock:
+    with no_fork():
         return object_for(text, processor_of(target))
 
 
 def compile_assembly(text: str, target: Target) -> str:
-    with _lock, _parsed(text, processor_of(target)) as (machine, module):
+    with no_fork(), _parsed(text, processor_of(target)) as (machine, module):
         return str(machine.emit_assembly(module))
