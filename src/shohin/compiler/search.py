@@ -14,6 +14,7 @@ from shohin.sizes import MEBIBYTE, format_size
 
 _SEGMENTS = (2, 4, 8, 16, 32)
 _WORTH_TRYING = 1.15  # Planning another way takes seconds, so it must be able to gain this much.
+_HOPELESS = 4  # Times the room: with such an arena, a smaller micro-batch is the better cure.
 _CACHE_FRIENDLY = 96 * MEBIBYTE  # An arena up to this gains nothing from being smaller.
 
 # From what costs least to what costs most, in time and in wear on the disk.
@@ -35,6 +36,7 @@ class Candidate:
     paging: Paging
     footprint: Footprint
     cycles: float
+    has_winograd: bool = True
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,19 @@ class Search:
         before it that saved something."""
         last = self.paged_to_fit(Choices(size), budget)
         yield last
-        changes: list[dict[str, Any]] = [{"hoist": False}] * bool(size) + [{"winograd": False}]
-        for change in changes + [{"segments": count} for count in _SEGMENTS]:
+        changes: list[dict[str, Any]] = [{"hoist": False}] * bool(size)
+        changes += [{"winograd": False}] * last.has_winograd
+        # So many segments keep at least that share of the arena.
+        room = budget.room - (last.footprint.total - last.footprint.arena - last.footprint.frozen)
+        *fewer, before_last, most = _SEGMENTS
+        counts = [*(n for n in fewer if last.footprint.arena <= room * n), before_last, most]
+        for change in changes + [{"segments": count} for count in counts]:
             found = self.paged_to_fit(replace(last.choices, **change), budget)
             yield found
             saves = found.footprint.total < last.footprint.total or found.paging != last.paging
             if saves:
                 last = found
-            elif "segments" in change and change["segments"] > _SEGMENTS[0]:
+            elif "segments" in change and change["segments"] > counts[0]:
                 return
 
     def within(self, budget: Budget, fastest: Candidate) -> Candidate:
@@ -91,6 +98,9 @@ class Search:
             return fastest
         best, smallest, sizes = None, fastest, self.micro_batches()
         for size in sizes[sizes.index(fastest.choices.micro_batch) :]:
+            share = (size or self.batch) / (fastest.choices.micro_batch or self.batch)
+            if size != sizes[-1] and fastest.footprint.arena * share > _HOPELESS * budget.room:
+                continue
             for found in self._leaner(size, budget):
                 needs, choices = found.footprint, found.choices
                 smallest = min(smallest, found, key=lambda each: each.footprint.total)

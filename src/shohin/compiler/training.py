@@ -5,7 +5,10 @@ from __future__ import annotations
 import gc
 from dataclasses import replace
 
+from shohin.backend.kernels.winograd import WinogradKernel
+from shohin.backend.kernels.winograd_gradient import WinogradGradientKernel
 from shohin.backend.plan.paging import SMALLEST_PAGED
+from shohin.backend.plan.steps import Run
 from shohin.compiler import drafts
 from shohin.compiler.bundles import (
     Choices,
@@ -108,7 +111,9 @@ class _Programs:
             code=code_bytes(cost),
             frozen=cost.constants,
         )
-        return Candidate(choices, paging, footprint, cost.cycles)
+        kernels = (step.kernel for step in planned.schedule.steps if isinstance(step, Run))
+        has_winograd = any(isinstance(k, WinogradKernel | WinogradGradientKernel) for k in kernels)
+        return Candidate(choices, paging, footprint, cost.cycles, has_winograd)
 
     def _candidate(self, choices: Choices, paging: Paging) -> Candidate:
         draft = self._draft(self._job.programs[0], choices)
