@@ -220,7 +220,7 @@ class Model:
         caller.usual, call = None, next(self._calls)
         route: _Route | None = (tuple(array.shape for array in arrays), optional, ())
         job, bundle = self._choose(caller, route)
-        if run is None and 0 < bundle.most_samples < len(arrays[0] if bundle.most_samples else ()):
+        if run is None and bundle.most_samples and bundle.most_samples < len(arrays[0]):
             count = -(-len(arrays[0]) // bundle.most_samples)
             parts = zip(*(np.array_split(array, count) for array in arrays), strict=True)
             columns = zip(*(self._call(caller, part) for part in parts), strict=True)
@@ -230,10 +230,9 @@ class Model:
             is_random = caller.seed(call, self._entropy)
             for port, array in zip(executable.inputs, arrays, strict=True):
                 port[...] = array
+            runner = run if run and not (bundle.asks or bundle.is_unfinished) else Executable.run
             try:
-                (run if run and not (bundle.asks or bundle.is_unfinished) else Executable.run)(
-                    executable
-                )
+                runner(executable)
                 found = executable.symbols if bundle.is_unfinished else None
             except Unsuited as unsuited:
                 found = unsuited.symbols

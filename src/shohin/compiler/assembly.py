@@ -205,13 +205,10 @@ def assemble(
 
     inputs = ports("input", planned.graph.inputs, planned.schedule.inputs)
     outputs = ports("output", planned.graph.outputs, planned.schedule.outputs)
-    sizing = assembler.writer and Sizing(
-        assembler.writer.sheet,
-        symbols,
-        conditions_for(conditions),
-        assembler.arenas,
-        len(kernels) - 1,
-    )
+    sizing = None
+    if assembler.writer is not None:
+        met, filler = conditions_for(conditions), len(kernels) - 1
+        sizing = Sizing(assembler.writer.sheet, symbols, met, assembler.arenas, filler)
     return Program(
         code=code,
         constants=bytes(assembler.constants),

@@ -17,6 +17,7 @@ from shohin.compiler.bundles import Fixing, Footprint, InferenceBundle, Paging
 from shohin.compiler.jobs import Budget, Contents, Inference
 from shohin.compiler.pipeline import Planned
 from shohin.compiler.toolchain import Toolchain, code_bytes
+from shohin.compiler.variants import free_extents
 from shohin.errors import InputError, MemoryBudgetError, ShohinError
 from shohin.formats.source import Source
 from shohin.ir.assumptions import Assumptions
@@ -63,8 +64,8 @@ def forward_graph(
             raise  # The caller chose nothing, so the fault is the file's.
         given = ", ".join(f"{spec.name!r} of shape {list(value.shape)}" for spec, value in pairs)
         raise InputError(f"the model cannot run on {given}: {error}") from None
-    given = tuple(value for value in inputs if value.array is None)
-    return Graph(given, tuple(lowered.outputs), lowered.updates)
+    arguments = tuple(value for value in inputs if value.array is None)
+    return Graph(arguments, tuple(lowered.outputs), lowered.updates)
 
 
 def _lowered(
@@ -162,21 +163,21 @@ def obstacle(source: Source, tools: Toolchain) -> str:
         tuple(each if isinstance(each, int) else None for each in spec.shape or ())
         for spec in source.inputs
     )
-    for batch, side in _TRIED_SIZES if any(None in each for each in outlines) else ():
-        sizes = [
-            side if axis else batch for each in outlines for axis, n in enumerate(each) if n is None
+    for batch, side in _TRIED_SIZES:
+        shapes = [
+            tuple((side if axis else batch) if n is None else n for axis, n in enumerate(each))
+            for each in outlines
         ]
-        job = Inference(outlines, exact=False, symbols=(*sizes, *[side] * _MOST_COMPUTED))
-        found = _free_plan(source, job, tools, Assumptions(job.symbols))
-        if not isinstance(found, Fixing):
-            return ""
-        if found.reason:
-            shapes = [
-                tuple(n or side if axis or n else batch for axis, n in enumerate(each))
-                for each in outlines
-            ]
-            with suppress(ShohinError):
-                _lowered(source, Inference(outlines), shapes, None)
+        if not (symbols := free_extents(outlines, shapes)):
+            break
+        job = Inference(outlines, exact=False, symbols=(*symbols, *[side] * _MOST_COMPUTED))
+        if not isinstance(
+            found := _free_plan(source, job, tools, Assumptions(job.symbols)), Fixing
+        ):
+            break
+        with suppress(ShohinError):
+            _lowered(source, job, shapes, None)
+            if found.reason:
                 return found.reason
     return ""
 

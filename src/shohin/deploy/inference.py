@@ -58,11 +58,10 @@ def _free_extents(specs: Sequence[TensorSpec], shapes: Sequence[Ranged]) -> list
             if isinstance(name, int):
                 raise InputError(f"dimension {axis} of input {spec} is fixed, so it takes no range")
             key = (name, values) if name and stated.count(name) == 1 else (spec.name, axis)
-            description, number = f"dimension {axis} of {spec.name}", (next(symbols),)
-            if earlier := found.get(key):
-                description = f"{earlier.description} and {description}"
-                number = (*earlier.symbols, *number)
-            found[key] = FreeExtent(description, values, number)
+            description, earlier = f"dimension {axis} of {spec.name}", found.get(key)
+            description = f"{earlier.description} and {description}" if earlier else description
+            shared = earlier.symbols if earlier else ()
+            found[key] = FreeExtent(description, values, (*shared, next(symbols)))
     return list(found.values())
 
 

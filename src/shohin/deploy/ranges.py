@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from shohin.runtime.sheet import Sheet
 from shohin.specs import Array
 
 _MOST_TRIED = 1 << 14  # Shapes. Beyond, they are sampled, and the object checks its own room.
-_MEANINGS = {
+_MEANINGS: dict[int, Callable[[Array, Array], Array]] = {
     sheet.ADD: np.add,
     sheet.MULTIPLY: np.multiply,
     sheet.DIVIDE: lambda a, b: np.where(b > 0, a // np.maximum(b, 1), 0),
@@ -67,7 +67,7 @@ def _tried(extents: Sequence[FreeExtent]) -> Array:
     else:
         random = np.random.default_rng(0)
         places = np.array([[*random.integers(0, size, _MOST_TRIED), size - 1] for size in sizes])
-    return places + np.array([[each.values.start] for each in extents])
+    return np.asarray(np.add(places, [[each.values.start] for each in extents]))
 
 
 def ranges_for(sizing: Sizing, extents: Sequence[FreeExtent]) -> Ranges:

@@ -74,9 +74,9 @@ class _Symbol(Function):
         if layout.deployment.step:
             with self.when(foreign):
                 given = self.at(layout.state + stored.HEADER_BYTES).retyped(_BYTE)
-                for number in self.loop(0, len(layout.manifest)):
-                    own = (Pointer(self, "@.manifest", _BYTE) + number).load()
-                    self.finish_if((given + number).load().differs(own), BAD_STATE)
+                for place in self.loop(0, len(layout.manifest)):
+                    own = (Pointer(self, "@.manifest", _BYTE) + place).load()
+                    self.finish_if((given + place).load().differs(own), BAD_STATE)
                 for number in stored.IDENTITY_WORDS:
                     (state + number).store(words[number])
 
@@ -134,10 +134,10 @@ def _resize(layout: Layout, prefix: str) -> _Symbol:
     for cell in ranges.checks:
         code.finish_if((trial + cell).load() < 0, BAD_SHAPE)
     code.finish_if((trial + ranges.arena_cell).load() > ranges.arena_bytes, BAD_SHAPE)
-    for number in code.loop(0, len(layout.added_cells)):
-        word, cell = ((code.at(0, "@.added") + (number * 2 + part)).load() for part in range(2))
+    for pair in code.loop(0, 2 * len(layout.added_cells), 2):
+        word, added = ((code.at(0, "@.added") + (pair + part)).load() for part in range(2))
         place = code.at(layout.tables) + word
-        place.store(place.load() + (trial + cell).load() - (cells + cell).load())
+        place.store(place.load() + (trial + added).load() - (cells + added).load())
     code.fill(cells, layout.cells_bytes, trial)
     return code
 
@@ -147,7 +147,7 @@ def _sheet_data(layout: Layout, prefix: str) -> list[str]:
         return []
     cells = np.zeros(layout.cells_bytes // 8, "<i8")
     cells[: len(ranges.sheet.cells)] = ranges.sheet.cells
-    tables = {
+    tables: dict[str, object] = {
         "cells": cells,
         "rows": ranges.sheet.rows or [0],
         "added": list(layout.added_cells.items()),

@@ -30,7 +30,7 @@ def _scaled(extents: list[int], scales: Value) -> tuple[list[int], list[float]]:
         len(factors) == len(extents) and all(0 < each < np.inf for each in factors),
         f"expected {len(extents)} positive scales, found {factors.tolist()}",
     )
-    return list(map(scaled_size, extents, factors)), factors.tolist()
+    return list(map(scaled_size, extents, factors.tolist())), factors.tolist()
 
 
 @operator("Upsample")

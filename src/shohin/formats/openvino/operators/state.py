@@ -38,7 +38,8 @@ def _zeros(layer: Layer) -> tuple[Array, bool]:
 
 def initial_state(network: Network) -> tuple[dict[str, Array], dict[str, DType]]:
     """The variables of fixed shape as they start, and the types of the others."""
-    state, growing = {}, {}
+    state: dict[str, Array] = {}
+    growing: dict[str, DType] = {}
     assigned = {layer.attributes["variable_id"] for layer in network.of_kind("assign")}
     outermost = set(network.layers)
     for layer in network.walk():
