@@ -244,7 +244,7 @@ class Session:
         if main is None or all(a[1:] == b[1:] for a, b in zip(shapes, main.shapes, strict=True)):
             return None
         if program == "run":
-            specs = self.description.inputs
+            specs = list(self.description.inputs)
         elif main.behaviour.separable and len({n[0] for n in shapes}) == 1:
             shapes = tuple((max(n[0], main.shapes[0][0]), *n[1:]) for n in shapes)
         for spec, shape in zip(specs, shapes, strict=True):
@@ -253,7 +253,7 @@ class Session:
             main.job, shapes=shapes, loss=None if program == "run" else self.loss_for(shapes)
         )
         found = self._lengths.find(job, main.bundle, program, specs)
-        return found and Shaped(job, found.bundle, symbols=found.symbols)
+        return Shaped(job, found.bundle, symbols=found.symbols) if found else None
 
     def loss_for(self, shapes: Sequence[Shape]) -> Loss:
         """The loss to compile, for labels like the latest."""
