@@ -241,6 +241,19 @@ def test_every_byte_through_tables_and_every_float_to_bytes(name, tmp_path):
     check_exact(functions, [every, floats], name, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["host", "cortex-a53"])
+def test_float16_rounds_at_every_tie(name, tmp_path):
+    halves = np.arange(2**16).astype("u2").view("f2")
+    with np.errstate(invalid="ignore"):
+        wide = halves.astype("f4")
+        ties = (wide[1:] + wide[:-1]) / 2
+    floats = np.concatenate([ties, np.nextafter(ties, 0), [65519, 65520, 1e9]], dtype="f4")
+    with np.errstate(all="ignore"):
+        check_exact(
+            lambda a, b: [ops.cast(a, "f4"), ops.cast(b, "f2")], [halves, floats], name, tmp_path
+        )
+
+
 def test_a_dear_function_of_bytes_becomes_one_table():
     def swish(x):
         x = real(x, 0.1, 90)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from shohin.backend.kernels.kernel import Machine
 from shohin.backend.plan import arena, checker
 from shohin.backend.plan.costs import Cost, estimate
 from shohin.backend.plan.paging import page
-from shohin.backend.plan.precision import keep_narrow
+from shohin.backend.plan.precision import cast_halves, keep_narrow
 from shohin.backend.plan.scheduling import schedule
 from shohin.backend.plan.selection import Selection
 from shohin.backend.plan.steps import Schedule
@@ -89,7 +90,8 @@ def plan_graph(
     watch("simplified", graph)
     graph = keep_narrow(graph, machine.target)
     selection = Selection(machine, winograd, precision == "bfloat16")
-    graph = rewrite(graph, [expand_narrow_casts, selection.rule])
+    halves = partial(cast_halves, target=machine.target)
+    graph = rewrite(graph, [halves, expand_narrow_casts, selection.rule])
     graph = rewrite(adjust(graph), [expand_scans])
     watch("selected", graph)
     steps = schedule(graph, machine)

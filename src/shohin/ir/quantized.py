@@ -89,6 +89,19 @@ class MultiplyAdd(Elementwise):
 
 
 @dataclass(frozen=True)
+class HalfCast(Elementwise):
+    """From float32 to float16 or back, for a processor that has the instructions."""
+
+    dtype: DType
+
+    def result_type(self, *dtypes: DType) -> DType:
+        return self.dtype
+
+    def meaning(self, x: Array) -> Any:
+        return x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
 class Lookup(Elementwise):
     """Any function from bytes to bytes: the table's entry at the operand's bits."""
 

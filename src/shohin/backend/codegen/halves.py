@@ -14,7 +14,7 @@ _BITS = np.dtype(np.uint16)
 
 def from_float16(bits: Vector) -> Vector:
     code = bits.code
-    if not code.target.is_x86 or "avx2" in code.target.features:  # F16C came before AVX2.
+    if code.target.converts_float16:
         half = "half" if bits.lanes == 1 else f"<{bits.lanes} x half>"
         halves = code.name(f"bitcast {bits} to {half}")
         text = f"fpext {half} {halves} to {type_name(FLOAT32, bits.lanes)}"
@@ -24,6 +24,13 @@ def from_float16(bits: Vector) -> Vector:
     finite = (size.bitcast(FLOAT32) * 2.0**112).bitcast(INT32)
     unsigned = (size < 0x7C00 << 13).select(finite, size | 0x7F800000)
     return (unsigned | words >> 15 << 31).bitcast(FLOAT32)
+
+
+def to_float16(x: Vector) -> Vector:
+    """The nearest, with halves to even, on a target that `converts_float16`."""
+    half = "half" if x.lanes == 1 else f"<{x.lanes} x half>"
+    halves = x.code.name(f"fptrunc {x} to {half}")
+    return x.code.value(f"bitcast {half} {halves} to {type_name(_BITS, x.lanes)}", _BITS, x.lanes)
 
 
 def widened(x: Vector, stored: DType, dtype: DType) -> Vector:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from shohin.backend.codegen import mathematics, narrowing
-from shohin.backend.codegen.halves import to_bfloat16
+from shohin.backend.codegen.halves import from_float16, to_bfloat16, to_float16
 from shohin.backend.codegen.instructions import high_product
 from shohin.backend.codegen.vector import Vector
 from shohin.ir.elementwise import Elementwise
-from shohin.ir.quantized import Lookup, MultiplyAdd, Quantize
+from shohin.ir.quantized import HalfCast, Lookup, MultiplyAdd, Quantize
 from shohin.specs import DType
 
 _BEYOND_BYTES = 512  # So many steps saturate a byte, whatever its zero point.
@@ -113,6 +113,8 @@ def apply_quantized(operation: Elementwise, operands: list[Vector]) -> Vector:
             return _quantize(operation, *operands)
         case MultiplyAdd():
             return operands[0].multiply_add(*operands[1:])
+        case HalfCast(dtype):
+            return (from_float16 if dtype == np.float32 else to_float16)(operands[0])
         case Lookup(dtype, table):
             return narrowing.look_up(operands[0], table).convert(dtype)
     raise AssertionError(operation)

@@ -65,6 +65,10 @@ class Target:
         return 2 if dtype.name == "bfloat16" or (self.is_x86 and dtype == "int16") else 1
 
     @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "avx2" in self.features  # F16C came before AVX2.
+
+    @property
     def has_bfloat16(self) -> bool:
         return not self.features.isdisjoint({"avx512bf16", "bf16"})
 

@@ -102,7 +102,8 @@ class _Contraction(Kernel):
         batch, rows, _ = self._sizes
         lanes = result_lanes(self.machine.target, self.dtype)
         vectors = batch * rows * self._phases * divide_up(self.columns, lanes)
-        cycles = scaled(self.operations, (4 if rows == 1 else 1) / (4 * lanes))
+        rate = 4 * lanes * self.machine.target.depth_step(self.dtype)
+        cycles = scaled(self.operations, (4 if rows == 1 else 1) / rate)
         cycles += vectors * (2 + self.epilogue.cost)
         return self.machine.task_count(cycles, batch * self._tiles * self._panels)
 

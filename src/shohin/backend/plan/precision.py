@@ -17,8 +17,9 @@ from shohin.backend.plan.stored_blocks import StoredBlocks
 from shohin.ir.control import If, Scan, While
 from shohin.ir.core import Node, Primitive, Value, apply
 from shohin.ir.dtypes import INT16
+from shohin.ir.elementwise import Cast
 from shohin.ir.graphs import Graph
-from shohin.ir.quantized import FilledConv, Quantize, Stored, padding_pixel
+from shohin.ir.quantized import FilledConv, HalfCast, Quantize, Stored, padding_pixel
 from shohin.ir.window import Slide, Window
 from shohin.transforms.bytes import contract_bytes, is_depthwise, merge_offsets
 from shohin.transforms.hoisting import hoist_factors
@@ -52,6 +53,14 @@ def _launch_depthwise(operation: Primitive, inputs: list[Value], block: int) -> 
     return apply(
         ByteDepthwise(result, window, stencil), x, packed, padding_pixel(fill, x.shape[-1])
     )
+
+
+def cast_halves(operation: Primitive, inputs: list[Value], target: Target) -> Value | None:
+    """cast(x) between float32 and float16 -> one instruction, not arithmetic on the bits."""
+    if not isinstance(operation, Cast) or not target.converts_float16:
+        return None
+    is_half = {operation.dtype.name, inputs[0].dtype.name} == {"float16", "float32"}
+    return apply(HalfCast(operation.dtype), *inputs) if is_half else None
 
 
 def _regions(operation: Primitive) -> tuple[Graph, ...]:
