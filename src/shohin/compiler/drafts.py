@@ -72,8 +72,9 @@ def draft(
     model: Trainable, job: Training, name: str, choices: Choices, tools: Toolchain
 ) -> Draft | None:
     """One of the job's programs. None if it needs a frozen prefix, and none can be split off."""
-    made = sketch(model, job, name, choices)
-    return made and Draft(tools.plan(made.graphs.pop(), choices.winograd, made.adjust), made.ports)
+    if (made := sketch(model, job, name, choices)) is None:
+        return None
+    return Draft(tools.plan(made.graphs.pop(), choices.winograd, made.adjust), made.ports)
 
 
 def sketch(model: Trainable, job: Training, name: str, choices: Choices) -> Sketch | None:

@@ -200,7 +200,7 @@ class Trainer:
         """A caller's own batch, converted, with the session made ready for it."""
         feeding = self._session.feeding
         inputs, labels, shapes = feeding.batch(x, y, step)
-        self._session.ready(shapes, feeding.loading_bytes(shapes, False))
+        self._session.admit(shapes, feeding.loading_bytes(shapes, False))
         return inputs, labels
 
     def step(self, x: Any, y: Any = None) -> float:
