@@ -101,10 +101,12 @@ class MapKernel(Kernel):
     @cached_property
     def _lanes(self) -> int:
         widest = max(each.dtype.itemsize for each in self.formula.operands)
-        plain = len(self.formula.terms) == 1 and all(
-            len(each.runs) < 2 for each in self.formula.operands
-        )
-        return self.machine.target.vector_bytes // (min(widest, 4) if plain else 4)
+        lanes = self.machine.target.vector_bytes // 4
+        together = 4 // min(widest, 4) if len(self.formula.terms) == 1 else self.formula.together
+        # More lanes suit bytes, but only long contiguous runs of them.
+        ends = [each.runs[-1] for each in self.formula.operands if each.runs]
+        long = all(stride in (0, 1) and typical(n) >= lanes * together for n, stride in ends)
+        return lanes * together if long else lanes
 
     @cached_property
     def _nest(self) -> _Nest:
