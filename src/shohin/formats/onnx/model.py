@@ -123,6 +123,9 @@ class OnnxModel(Source):
             editing.follow_shapes(document, body, reshaped)
         return OnnxModel(document)
 
+    def step_of(self, name: str) -> Array | None:
+        return self._coding.step_of(name)
+
     def with_head(self, head: Head) -> OnnxModel:
         document = self._document.copy()
         add_head(document, head, [spec.name for spec in self.inputs])
