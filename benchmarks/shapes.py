@@ -20,12 +20,17 @@ def _sentences(random):
     return {"input_ids": tokens, "attention_mask": ones, "token_type_ids": ones * 0}
 
 
-def _photos(name, scale):
-    def draw(random):
-        height, width = random.integers(4, 20, 2) * 32
-        return {name: random.random((1, 3, height, width), np.float32) * scale}
+def _photos(random):
+    height, width = random.integers(4, 20, 2) * 32
+    return {"input": random.random((1, 3, height, width), np.float32) * 255}
 
-    return draw
+
+def _pages(random):
+    """Lines of marks that pass for text. On plain noise, every output is too small to compare."""
+    height, width = random.integers(4, 20, 2) * 32
+    marks = np.kron(random.random((height // 2, width // 2)) < 0.4, np.ones((2, 2)))
+    page = 1 - 2 * marks * (np.arange(height)[:, None] % 32 < 12)
+    return {"x": np.tile(page.astype(np.float32), (1, 3, 1, 1))}
 
 
 def _phonemes(random):
@@ -45,9 +50,9 @@ def _piper():
 # Each model's path, how to draw an input, and the calls of one timing: enough to fill a turn.
 WORK = {
     "minilm": (lambda: models.onnx_path("minilm"), _sentences, 12),
-    "yunet": (lambda: SHARED / "models/yunet/yunet_n_dynamic.onnx", _photos("input", 255), 64),
+    "yunet": (lambda: SHARED / "models/yunet/yunet_n_dynamic.onnx", _photos, 64),
     "piper": (_piper, _phonemes, 4),
-    "ppocr": (lambda: SHARED / "models/rapidocr/ch_PP-OCRv4_det_infer.onnx", _photos("x", 1), 12),
+    "ppocr": (lambda: SHARED / "models/rapidocr/ch_PP-OCRv4_det_infer.onnx", _pages, 12),
 }
 
 
