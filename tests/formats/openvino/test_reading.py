@@ -102,7 +102,8 @@ def test_only_weights_are_parameters(tmp_path):
     x = net.layer(
         "Maximum", 1, net.layer("BatchNormInference", 5, x, *vectors, epsilon=1), floats("bound", 4)
     )
-    raw = net.layer("Convert", 1, np.ones((4, 4), np.int8), destination_type="f32")
+    codes = net.constant(np.ones((4, 4), np.int8), "codes")
+    raw = net.layer("Convert", 1, codes, destination_type="f32")
     x = net.layer("MatMul", 1, x, net.layer("Multiply", 1, raw, floats("steps", 4)))
     x = net.layer(
         "MatMul", 1, x, net.layer("Reshape", 1, floats("scale", 16), [4, 4], special_zero=0)
@@ -112,7 +113,7 @@ def test_only_weights_are_parameters(tmp_path):
         "Convert", 1, net.layer("Multiply", 1, shape, floats("zoom", 2)), destination_type="i64"
     )
     source = read(net.save(tmp_path / "net.xml", net.layer("Reshape", 1, x, shape, special_zero=0)))
-    assert list(source.parameters) == ["half", "scale", "shift", "scale#2"]
+    assert list(source.parameters) == ["half", "scale", "shift", "codes", "scale#2"]
     assert list(source.statistics) == ["mean", "variance"]
     assert source.parameters["half"].dtype == np.float32
 
