@@ -123,7 +123,7 @@ def test_a_memory_cap_is_kept_or_refused_with_one_that_works(tmp_path):
     np.testing.assert_allclose(losses, python_losses(Trainer(model), x, Y[:13], 8), rtol=1e-4)
 
 
-def test_a_quantised_model_is_collected_with_data_to_calibrate_on(tmp_path):
+def test_a_quantised_model_is_collected(tmp_path):
     model = shared_path("models", "mlperf-tiny", "kws_ref_model.tflite")
     random = np.random.default_rng(0)
     x, y = random.integers(-128, 128, (16, 49, 10, 1)).astype("i1"), np.full(16, 7)
@@ -131,9 +131,7 @@ def test_a_quantised_model_is_collected_with_data_to_calibrate_on(tmp_path):
     losses = example.train("state", [np.tile(x, (10, 1, 1, 1)), np.eye(12, dtype="f4")[[7] * 160]])
     assert losses[0] == pytest.approx(Trainer(model, train="head").step(x[:8], y[:8]), rel=1e-4)
     command = ["collect", model, tmp_path / "state", "-o", tmp_path / "tuned.tflite"]
-    assert "needs --data" in shohin(*command, status=1)
-    np.savez(tmp_path / "data.npz", x=x, y=y)
-    shohin(*command, "--data", tmp_path / "data.npz")
+    shohin(*command)
     before, after = (
         load(each).run(x[:1]).popitem()[1] for each in (model, tmp_path / "tuned.tflite")
     )

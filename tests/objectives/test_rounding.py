@@ -65,14 +65,14 @@ def integer_bytes(path):
 def test_targets_beyond_the_files_ranges_with_another_number_of_outputs(form, tmp_path):
     path, y = quantised(form, tmp_path), X.reshape(96, -1)[:, [12, 37, 13]] * 3 + 4
     trainer = shohin.Trainer(path, "mse", shohin.Adam(0.01), batch_size=96, classes=3)
-    trainer.fit((X, y), epochs=150)
+    trainer.fit((X, y), epochs=100)
     trainer.export(tuned := tmp_path / f"tuned{path.suffix}")
     said, found = trainer.evaluate((X, y)).loss, np.mean((run_elsewhere(tuned, X) - y) ** 2)
     assert found == pytest.approx(said, 0.05) and found < 0.1 * y.var()
     assert integer_bytes(tuned) >= 0.9 * integer_bytes(path)
 
 
-@pytest.mark.parametrize("train", ["all", "lora:4"])
+@pytest.mark.parametrize("train", ["last:3", "lora:4"])
 def test_an_int8_autoencoder_in_tflite(train, tmp_path):
     path = shared_path("models/mlperf-tiny/ad01_int8.tflite")
     x = -20 - np.linspace(0, 20, 640, dtype="f4") + normal(64, 4, scale=2) @ normal(4, 640)

@@ -103,6 +103,7 @@ def find_sample_axes(source: Source) -> SampleAxes:
     if not firsts and (first == 1 or _BATCH_NAMES.fullmatch(str(first))):
         return SampleAxes()
     tensors = {n: ops.variable(n, t.shape, t.dtype) for n, t in source.parameter_types.items()}
+    likely = SampleAxes()
     for inputs in _candidates(specs):
         moved = SampleAxes(inputs).first_in(specs)
         stated = any_shapes(moved, None)[0]
@@ -120,8 +121,11 @@ def find_sample_axes(source: Source) -> SampleAxes:
                         return SampleAxes(inputs, tuple(int(inputs[0] and each) for each in timed))
                 elif (outputs := sample_axes(graph, size)) is not None:
                     return SampleAxes(inputs, outputs)
+                elif inputs[0] == 0:  # If nothing can be proved, the shapes have their say.
+                    seconds = (y.shape[:1] != (size,) == y.shape[1:2] for y in graph.outputs)
+                    likely = SampleAxes(inputs, tuple(map(int, seconds)))
                 break
-    return SampleAxes()
+    return likely
 
 
 @dataclass(frozen=True)

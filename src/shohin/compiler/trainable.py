@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +16,13 @@ from shohin.compiler.surveying import survey
 from shohin.errors import InputError, UnsupportedError
 from shohin.formats import heads
 from shohin.formats.source import Source
-from shohin.ir.composites import BatchNorm, Softmax
+from shohin.ir.composites import BatchNorm
 from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, compute_type, is_float
 from shohin.ir.graphs import Graph
 from shohin.ir.movement import Transpose, inverse_order
 from shohin.losses.base import INPUT, Loss, Scores, first_real
-from shohin.ops.endings import class_axis
+from shohin.ops.endings import class_axis, ending_of
 from shohin.ops.quantization import dequantize
 from shohin.runtime.abi import CALL_COUNTER, WEIGHTS
 from shohin.specs import Array, Shape
@@ -110,8 +111,22 @@ class Trainable:
             raise InputError("add_head needs the number of classes: give classes=, or call fit")
         number = first_real(self.source.outputs)
         output, name = self._graph.outputs[number], self.source.outputs[number].name
-        if output.rank < 2 or not is_float(output.dtype) or isinstance(output.operation, Softmax):
-            raise InputError(f"add_head needs features, which output {name!r} does not give")
+        if (
+            output.rank < 2
+            or not is_float(output.dtype)
+            or ending_of(output).activation == "softmax"
+        ):
+            raise InputError(
+                f"add_head needs features, which output {name!r} does not give; a model that has "
+                "a classifier needs no option, since that is remade for the data's classes"
+            )
+        with contextlib.suppress(UnsupportedError):
+            last = classifiers.find_classifier(Graph(self._graph.inputs, (output,)), self._layers)
+            if not last.doubt and output.rank == 2:
+                self.warnings.append(
+                    f"the new head comes after a dense layer of {last.classes} outputs; if that is "
+                    "a classifier already, leave out add_head and it is remade"
+                )
         axis, pools = class_axis(output)[0] or output.rank - 1, self.task.add_head == "pooled"
         masks = [
             position
@@ -158,10 +173,13 @@ class Trainable:
                 )
         return picked
 
+    def _start(self, name: str) -> Array:
+        return rounding.spread_out(name, self.source.parameters[name], self.source.step_of(name))
+
     def _stored(self, picked: Collection[str]) -> dict[str, Stored]:
         variables, found = layers.variables_of(self._graph), {}
         for name in (name for name in self.source.parameters if name in picked):
-            array = self.source.parameters[name]
+            array = self._start(name)
             users = self._graph.users[variables[name]] if name in variables else []
             uses = {node.operation for node in users}
             use = uses.pop() if len(uses) == 1 else None
@@ -232,7 +250,7 @@ class Trainable:
         for name, adapter in self.adapters.items():
             found[name] = adapter.weight
             if name in self._merged:
-                frozen = ops.constant(self.source.parameters[name])
+                frozen = ops.constant(self._start(name))
                 found[name] = frozen + rounding.low_rank_change(adapter, *self._factors(name))
         return found
 
@@ -294,7 +312,7 @@ class Trainable:
             arrays[name] = arrays[tie.original].transpose(tie.order)
         for name, adapter in self.adapters.items():
             factors = [arrays.pop(each) for each in lora.adapter_names(name)]
-            arrays[name] = adapter.merged(self.source.parameters[name], *factors)
+            arrays[name] = adapter.merged(self._start(name), *factors)
         names = {name: lora.adapter_names(name) for name in self._compressed}
         pairs = {name: (arrays.pop(a), arrays.pop(b)) for name, (a, b) in names.items()}
         source = self.source.with_tensors(arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from shohin.compiler.client import compile
 from shohin.compiler.jobs import Budget, Training
 from shohin.deploy.inference import fixed_shape, initial_state
 from shohin.deploy.layout import Deployment, Entry, Layout, TrainingEntry
-from shohin.errors import MemoryBudgetError, UnsupportedError
+from shohin.errors import InputError, MemoryBudgetError, UnsupportedError
+from shohin.ops.grids import GROWTH
 from shohin.runtime.abi import WEIGHTS
 from shohin.sizes import MEBIBYTE, format_size
 from shohin.specs import Shape, TensorSpec, dtype_named
@@ -67,7 +69,7 @@ def _layout(session: Session, target: Target, job: Training, bundle: TrainingBun
         "model": session.model.digest(),
         "trainer": {
             "loss": options.loss.name,
-            "add_head": options.add_head,
+            **({"add_head": True} if options.add_head else {}),
             "train": options.train,
             "classes": session.task.classes,
             "batch_size": options.batch_size,
@@ -85,8 +87,14 @@ def _layout(session: Session, target: Target, job: Training, bundle: TrainingBun
 
 
 def step_job(session: Session, threads: int) -> Training:
+    if "balanced" in session.feeding.targets.loss.settings().values():
+        raise InputError("an export has no data to balance the classes by: give their weights")
     shapes = tuple(_batch_shape(spec, session.options) for spec in session.description.batch_inputs)
-    return Training(session.task, shapes, ("step",), loss=session.loss_for(shapes), threads=threads)
+    job = Training(session.task, shapes, ("step",), loss=session.loss_for(shapes), threads=threads)
+    # States from the first release have no place for a quantised range that grows.
+    layouts = compile(session.model, replace(job, programs=())).layouts
+    kept = {name: order for name, order in layouts.items() if not name.endswith(GROWTH)}
+    return job if kept == layouts else replace(job, layouts=kept)
 
 
 def deploy_training(session: Session, target: Target, threads: int) -> Layout:
@@ -108,6 +116,8 @@ def deploy_training(session: Session, target: Target, threads: int) -> Layout:
             ) from None
         layout = _layout(session, target, job, bundle)
         if budget is None or layout.total_bytes <= budget.total:
+            for warning in bundle.behaviour.warnings if bundle.behaviour else ():
+                logging.getLogger("shohin").warning("%s", warning)
             return layout
         # What the footprint left out now counts as taken, which also rules this bundle out.
         budget = replace(budget, data=layout.total_bytes - bundle.footprint.total)

@@ -52,6 +52,10 @@ class Coding:
         raw = self.stored(name)
         return raw if is_float(raw.dtype) else self.weights[name].grid().reals(raw)
 
+    def step_of(self, name: str) -> Array | None:
+        weight = self.weights.get(name)
+        return weight.grid().scale if weight and weight.type.dtype.itemsize == 1 else None
+
     def among(self, floats: Mapping[str, Array], order: Collection[str]) -> Mapping[str, Array]:
         """The parameters: these floats, and the real numbers of the integer weights."""
         coded = {n: w.type for n, w in self.weights.items() if not is_float(w.type.dtype)}

@@ -6,8 +6,9 @@ A loss must know whether the output is scores or probabilities, and which axis h
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from shohin.ir.quantized import Quantize
 from shohin.ops.grids import GROWTH
 from shohin.specs import Array
 
-_SQUASHING = {Map(name) for name in ("sigmoid", "exp", "tanh", "clip", "minimum", "erf", "divide")}
+_SQUASHING = {Map(name) for name in ("sigmoid", "exp", "tanh", "clip", "minimum", "erf")}
 _LEEWAY = 0.01  # More than a byte's rounding, or the epsilon that guards a logarithm.
 
 
@@ -123,12 +124,24 @@ def ending_of(output: Value) -> Ending:
         # Rounding to bytes, or clipping short of 0 and 1, leaves them the same probabilities.
         same = not _changes_numbers(output, found)
         if not same:
-            given = {each: random.random(each.shape).astype(each.dtype) for each in found}
+            given = {each: _probe(each, random.random) for each in found}
             same = np.allclose(_tried(output, given), _tried(picked, given), 0, _LEEWAY)
         if same:
             scores = replay(ancestors([picked], found.__contains__), dict(found))[picked]
             return Ending(kinds.pop(), scores, False)
     return Ending("", ops.widen(output), _stays_in_unit_range(output, flowing, random))
+
+
+def _may_squash(node: Node, flowing: set[Value]) -> bool:
+    if node.operation == Map("divide"):
+        return node.inputs[1] in flowing
+    return isinstance(node.operation, Softmax) or node.operation in _SQUASHING
+
+
+def _probe(like: Value, numbers: Callable[[int], Array]) -> Array:
+    """Numbers that differ along every axis. They are a view of a few, and so take no room."""
+    pool = numbers(sum(like.shape) + 1).astype(like.dtype)
+    return np.lib.stride_tricks.as_strided(pool, like.shape, pool.strides * like.rank)
 
 
 def _stays_in_unit_range(output: Value, flowing: set[Value], random: np.random.Generator) -> bool:
@@ -138,17 +151,14 @@ def _stays_in_unit_range(output: Value, flowing: set[Value], random: np.random.G
         return value in flowing and (is_layer(value.node) or not value.node.inputs)
 
     tail = [node for node in ancestors([output], is_start) if node.outputs[0] in flowing]
-    if not any(isinstance(n.operation, Softmax) or n.operation in _SQUASHING for n in tail):
+    if not any(_may_squash(node, flowing) for node in tail):
         return False
     starts = dict.fromkeys(value for node in tail for value in node.inputs if is_start(value))
     # One number could be lucky, so a small output is tried again and again.
     for attempt in range(max(64 // output.size, 2)):
+        spread = partial(random.normal, 0, (8, 1000)[attempt % 2])
         given = {
-            each: (
-                random.normal(0, (8, 1000)[attempt % 2], each.shape)
-                if is_float(each.dtype) or each.node.inputs
-                else np.ones(each.shape)
-            ).astype(each.dtype)
+            each: _probe(each, spread if is_float(each.dtype) or each.node.inputs else np.ones)
             for each in starts
         }
         try:

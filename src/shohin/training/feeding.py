@@ -173,7 +173,8 @@ class Feeding:
 
     @property
     def is_weighted(self) -> bool:
-        return any(getattr(part, "class_weights", None) for part in self.options.loss.parts)
+        """Or else cannot be, so that advising class weights would not help."""
+        return all(getattr(part, "class_weights", True) for part in self.options.loss.parts)
 
     def variations(self, turn: int) -> Callable[[int], Variation] | None:
         """What augmentation does to each sample in this epoch, or in this one of `step`'s steps."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -228,8 +229,16 @@ class Targets:
             )
         if known and self._options.add_classes:
             names = (*known, *(name for name in names if not knows_all(known, [name])))
-        if isinstance(part, Function) and not self._options.add_head:
-            self.class_names = names  # Its labels may be identities, and the output an embedding.
+        if isinstance(part, Function) and not (self._options.add_head or self._old_names()):
+            # Its labels may be identities, and the output an embedding.
+            count, doubt = self.classes or self._facts(part).classes, self._facts(part).doubt
+            if count not in (None, 1, len(names)) and not doubt and self.class_names != names:
+                logging.getLogger("shohin").warning(
+                    "the data has %d classes and the last layer %d outputs, which a function's "
+                    "loss leaves as they are; classes=%d replaces it",
+                    *(len(names), count, len(names)),
+                )
+            self.class_names = names
             return
         self._settle_names(records.name, names, part, changed)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from shohin import ops
 from shohin.ir.contraction import Conv, ConvTranspose, Matmul
 from shohin.ir.control import Scan
@@ -90,6 +92,14 @@ def _axis_of(value: Value, below: int, size: int) -> tuple[int, int]:
     raise _Mixes
 
 
+def _is_alike(value: Value, axis: int) -> bool:
+    """Whether it is the same all along the axis, as a constant length for each sample is."""
+    if value.shape[axis] == 1 or (value.array is not None and not value.array.strides[axis]):
+        return True
+    is_small = value.array is not None and value.size <= _FEW_NUMBERS * value.shape[axis]
+    return is_small and bool(np.all(value.array == np.take(np.asarray(value.array), [0], axis)))
+
+
 def _follow(node: Node, known: dict[Value, int], size: int) -> list[int]:
     """How many elements lie between two samples in each output. Raises if the node mixes them."""
     operation, inputs = node.operation, node.inputs
@@ -107,10 +117,7 @@ def _follow(node: Node, known: dict[Value, int], size: int) -> list[int]:
     for position, value in enumerate(inputs):
         for axis in range(0 if value in known else value.rank):
             # Another operand that differs along the axis tells samples apart.
-            alike = value.shape[axis] == 1 or (
-                value.array is not None and not value.array.strides[axis]
-            )
-            if not alike and operation.result_axis(node, position, axis) == target:
+            if operation.result_axis(node, position, axis) == target and not _is_alike(value, axis):
                 raise _Mixes
     return [step * math.prod(node.outputs[0].shape[target + 1 :])]
 

@@ -117,7 +117,7 @@ def test_a_dynamically_quantised_lstm(tmp_path, per_channel):
     np.testing.assert_allclose(found, expected, atol=0.02)
 
 
-def test_no_gradient_leaks_through_a_dynamic_scale():
+def test_the_gradient_passes_through_dynamic_rounding_and_not_its_scale():
     model = parse(
         """g (float[2,3] x) => (float[2,3] y) {
             scaled = Mul(x, gain)
@@ -129,6 +129,5 @@ def test_no_gradient_leaks_through_a_dynamic_scale():
         bias=floats(3),
     )
     with shohin.Trainer(serialised(model), loss="mse", batch_size=2, threads=1) as trainer:
-        gradients = trainer.gradients(floats(2, 3), floats(2, 3))
-    assert gradients["bias"].all()
-    assert not gradients["gain"].any()
+        gradients = trainer.gradients(x := np.tile(floats(3), (2, 1)), floats(2, 3))
+    np.testing.assert_allclose(gradients["gain"], gradients["bias"] * x[0], 1e-4)

@@ -14,7 +14,7 @@ import numpy as np
 from shohin import ops
 from shohin.errors import InputError
 from shohin.formats.tflite.draft import Draft
-from shohin.formats.tflite.grids import grid_of, growing, moves_zero
+from shohin.formats.tflite.grids import grid_of, growing, grown
 from shohin.formats.tflite.model import ABSENT, Affine, Tensor
 from shohin.formats.tflite.registry import OPERATORS
 from shohin.formats.tflite.storage import integer_range, real_contents, with_contents
@@ -114,8 +114,7 @@ def grow_ranges(draft: Draft, arrays: Mapping[str, Array]) -> None:
             if not np.isfinite(arrays[name]).all():
                 raise InputError(f"{name!r} cannot be a range: it holds NaN or infinity")
             grid = grid_of(draft.tensors[group[0]])
-            growth = ops.constant(arrays[name], np.float32)
-            factor, zero = grid.grown(growth, moves_zero(draft.original, group))
+            factor, zero = grown(draft.tensors[group[0]], ops.constant(arrays[name], np.float32))
             scale, zero_point = (worked_out(v).reshape(1) for v in (grid.stretched(factor), zero))
             for index in group:
                 draft.edit(index, quantization=Affine(scale, zero_point.astype(np.int64)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from shohin.formats.tflite.model import Subgraph, Tensor
 from shohin.formats.tflite.registry import OPERATORS, Kind
 from shohin.formats.tflite.storage import decode
+from shohin.ir.core import Value
 from shohin.ir.dtypes import is_float
 from shohin.ops.grids import GROWTH, Grid
 
@@ -68,14 +69,6 @@ def growing(subgraph: Subgraph) -> dict[str, list[int]]:
     return found
 
 
-def moves_zero(subgraph: Subgraph, group: list[int]) -> bool:
-    """A range that starts at zero may stand for a ReLU that the converter dropped.
-
-    After the last layer it is more likely that the targets were all positive.
-    """
-    first = subgraph.tensors[group[0]]
-    if first.dtype.itemsize != 1 or not grid_of(first).is_rectified:
-        return first.dtype.itemsize == 1
-    later = subgraph.downstream(group)
-    layers = (each for each in subgraph.operators if OPERATORS[each.kind].product)
-    return all(later.isdisjoint(layer.inputs) for layer in layers)
+def grown(tensor: Tensor, growth: Value) -> tuple[Value, Value]:
+    """The factor on its scale, and its zero point. Those of int16 must stay at zero."""
+    return grid_of(tensor).grown(growth, moves_zero=tensor.dtype.itemsize == 1)

@@ -15,7 +15,7 @@ from shohin.errors import ModelError
 from shohin.formats.source import lowering
 from shohin.formats.tflite.blockwise import expanded, with_block_layers
 from shohin.formats.tflite.checking import describe
-from shohin.formats.tflite.grids import bound_scales, grid_of, growing, moves_zero
+from shohin.formats.tflite.grids import bound_scales, grid_of, growing, grown
 from shohin.formats.tflite.layer import Layer, raw, real
 from shohin.formats.tflite.model import ABSENT, MAXIMUM_OPERATORS, Model, Operator, Subgraph, Tensor
 from shohin.formats.tflite.registry import OPERATORS, Definition, Kind
@@ -91,8 +91,7 @@ class Frame:
         trained = self.subgraph.downstream(self.trained)
         for name, group in growing(self.subgraph).items():
             if name in self.run.stand_ins and trained.issuperset(group):
-                grid, movable = grid_of(self.tensors[group[0]]), moves_zero(self.subgraph, group)
-                factor, zero = grid.grown(self.run.stand_ins[name], movable)
+                factor, zero = grown(self.tensors[group[0]], self.run.stand_ins[name])
                 self._factors.update(dict.fromkeys(group, factor))
                 self._zeros.update(dict.fromkeys(group, zero))
 

@@ -140,6 +140,11 @@ class Package(Source):
     def with_tensors(self, tensors: Mapping[str, Array]) -> Source:
         return self._with_models(lambda model, prefix: model.with_tensors(_within(prefix, tensors)))
 
+    def step_of(self, name: str) -> Array | None:
+        pairs = zip(self.models, self.prefixes, strict=True)
+        model, prefix = next(pair for pair in pairs if name.startswith(pair[1]))
+        return model.step_of(name.removeprefix(prefix))
+
     def with_head(self, head: Head) -> Source:
         if len(self.models) > 1:
             raise UnsupportedError("cannot add a head to a package of several models")

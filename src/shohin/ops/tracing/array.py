@@ -214,6 +214,8 @@ def traced(operand: Any) -> Traced:
     if isinstance(operand, list | tuple) and _holds_traced(operand):
         stacked: Traced = call("stack", operand)
         return stacked
+    if operand is None or isinstance(operand, dict):
+        raise TypeError(f"expected an array or a number, found {type(operand).__name__}")
     array = np.asarray(operand)
     with np.errstate(over="ignore"):
         return Traced(ops.constant(array.astype(working_type(array.dtype))))

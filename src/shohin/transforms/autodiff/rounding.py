@@ -7,8 +7,11 @@ them exactly. The forward pass stays the file's, and rounding has a gradient of 
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from shohin import ops
 from shohin.ir.contraction import Conv, ConvTranspose, Matmul
@@ -22,7 +25,9 @@ from shohin.ir.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from shohin.ir.pooling import Pool
 from shohin.ir.quantized import Quantize
 from shohin.ir.reduction import Reduce
+from shohin.ops.endings import is_layer
 from shohin.ops.grids import GROWTH
+from shohin.specs import Array
 from shohin.transforms.autodiff.layers import Layer, variables_of
 from shohin.transforms.autodiff.lora import Adapter
 
@@ -32,6 +37,7 @@ _SAME_ON_FLOATS = (
 )
 _SAME_FUNCTIONS = {"add", "subtract", "multiply", "negate", "maximum", "minimum", "relu", "clip"}
 _MOST_GROWTH = 1e4  # The side that a ReLU cuts off overflows for ever, to no effect.
+_SPREAD = 0.48  # In steps, to either side.
 _LEEWAY = 1.5  # In steps. A probability of 1 lies one step past the range that files give it.
 _MARGIN = 0.05  # The share by which a range grows in a step, if all of a tensor lies just past it.
 
@@ -100,14 +106,20 @@ def watchers(graph: Graph) -> dict[Node, str]:
 
 
 def trained_ranges(graph: Graph) -> set[str]:
-    """The ranges of those activations that trained weights come before."""
+    """The ranges that should grow: after trained weights, and after the last layers.
+
+    New targets may lie outside an output's range. But a clipped activation has no gradient to
+    bring it back, so hidden ranges that grew would chase their layers without end.
+    """
+    hidden = set(ancestors(v for node in graph.nodes if is_layer(node) for v in node.inputs))
     trained: set[Value] = set()
     for node in graph.nodes:
         operation = node.operation
         is_weight = isinstance(operation, Variable) and not operation.name.endswith(GROWTH)
         if (is_weight and is_float(node.output.dtype)) or not trained.isdisjoint(node.inputs):
             trained.update(node.outputs)
-    return {name for node, name in watchers(graph).items() if node.inputs[0] in trained}
+    watched = watchers(graph).items()
+    return {name for node, name in watched if node.inputs[0] in trained and node not in hidden}
 
 
 def overflow(rounding: Quantize, steps: Value, zero: Value) -> Value:
@@ -126,6 +138,21 @@ def overflow(rounding: Quantize, steps: Value, zero: Value) -> Value:
 
 def grown(growth: Value, overflow: Value) -> Value:
     return ops.minimum(growth + overflow * (growth + 1), _MOST_GROWTH)
+
+
+def spread_out(name: str, weights: Array, step: Array | None) -> Array:
+    """Weights that lie on a grid, moved to anywhere that rounds to the same place.
+
+    From the middle of their cells, small updates would change nothing for long, and then move
+    whole layers at once. From here, the share that cross a boundary follows the update's size.
+    """
+    if step is None:
+        return weights
+    offsets = np.random.default_rng(zlib.crc32(name.encode())).random(weights.shape, np.float32)
+    offsets -= 0.5
+    offsets *= step * (2 * _SPREAD)
+    offsets += weights
+    return offsets
 
 
 def find_adapters(graph: Graph, layers: Sequence[Layer]) -> dict[str, Adapter]:
