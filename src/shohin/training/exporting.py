@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -16,6 +17,7 @@ from shohin.replacing import exporting_to
 from shohin.runtime.abi import WEIGHTS
 from shohin.runtime.cache import cache_folder
 from shohin.runtime.memory import PIECE, Pages
+from shohin.sizes import format_size
 from shohin.specs import Array, dtype_named
 from shohin.tensorfile import ADAPTER
 from shohin.training.session import Session
@@ -48,6 +50,12 @@ def export(session: Session, path: Path) -> None:
         _follow(pattern, session.state, path)
     else:
         _in_compiler(session, path, only_adapter=False)
+    if _is_gguf(session) and (size := path.stat().st_size) > 1.1 * len(session.model.contents):
+        logging.getLogger("shohin").warning(
+            "%s takes %s, where the model took %s: what changed is stored finely enough to keep "
+            "the change. An adapter is far smaller",
+            *(path, format_size(size), format_size(len(session.model.contents))),
+        )
 
 
 def _is_gguf(session: Session) -> bool:

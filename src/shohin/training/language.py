@@ -14,7 +14,7 @@ from shohin.compiler.bundles import Description
 from shohin.compiler.identity import ModelHandle
 from shohin.data.arrayfiles import DiskArray, open_array
 from shohin.data.disk import Spool
-from shohin.data.examples import Examples
+from shohin.data.examples import Batch, Examples
 from shohin.data.inputs import Feed, as_array
 from shohin.data.records import Records, in_model_order
 from shohin.data.splitting import split
@@ -66,6 +66,9 @@ class _Sequences(Records):
         ids, labels = np.frombuffer(self._rows[index], np.int64).reshape(2, 1, -1)
         return [*_padded([*ids], self.length, 0)], _padded([*labels], self.length, self._ignored)[0]
 
+    def own_length(self, index: int) -> int:
+        return len(self._rows[index]) // 16
+
     def place(self, index: int) -> str:
         return os.fsdecode(self._places[index])
 
@@ -78,6 +81,17 @@ class _AsTheyAre:
 
     def classes_in(self, encoded: Array) -> None:
         return None
+
+
+class _Trimmed(Examples):
+    """Each batch is only as long as its own samples need."""
+
+    def batches(self, *arguments: Any, **options: Any) -> Iterator[Batch]:
+        assert isinstance(self.records, _Sequences)
+        for batch in super().batches(*arguments, **options):
+            length = _padded_length(max(map(self.records.own_length, batch.indices)))
+            ids, labels = (as_array(each)[:, :length] for each in (*batch.inputs, batch.labels))
+            yield Batch([ids], labels, batch.indices)
 
 
 class LanguageFeeding(Feeding):
@@ -101,15 +115,15 @@ class LanguageFeeding(Feeding):
         for name, setting in (unused | {"label_column": options.label_columns}).items():
             if setting:
                 raise InputError(f"{name} does not apply to a language model")
+        stated = (spec.shape or (None,))[-1]
+        self._fixed = stated if isinstance(stated, int) else None
         self._given = self.feeds[0].width  # The user's or the file's number of tokens.
         architecture = description.metadata.get("general.architecture")
         context = description.metadata.get(f"{architecture}.context_length", _USUAL_LENGTH)
         self._longest = self._given or int(context)
 
     def _length(self, longest: int) -> int:
-        if isinstance(fixed := (self.feeds[0].spec.shape or (None,))[-1], int):
-            return fixed
-        return min(_padded_length(longest), self._longest)
+        return self._fixed or min(_padded_length(longest), self._longest)
 
     def stated_batch(self, pictures: bool) -> tuple[list[Shape], int]:
         return self.full_batch([(self._given or self._length(_USUAL_LENGTH),)], False)
@@ -154,9 +168,9 @@ class LanguageFeeding(Feeding):
         for each in sets:
             each.length = length
         feeds = [Feed(self.feeds[0].spec, (1, length), None)]
-        return [
-            Examples(each, feeds, _AsTheyAre(), report=reporter(each, callback)) for each in sets
-        ]
+        # Other lengths take a second program, which a tight budget has no room to compile.
+        kind = Examples if self.options.memory or self._fixed else _Trimmed
+        return [kind(each, feeds, _AsTheyAre(), report=reporter(each, callback)) for each in sets]
 
     def _samples(self, data: Any) -> Iterator[tuple[str, Array]]:
         """Each one's place, and its ids above its labels."""
