@@ -1,23 +1,33 @@
 """Language models beside llama.cpp and PEFT.
 
-`python -m benchmarks.language [TABLE...]` prints the tables of docs/language.md; by default, all.
-It needs `llama-cpp-python`, built for this processor, `transformers` and `peft`, and the files
-build/models/SmolLM2-135M-Instruct-TYPE.gguf from llama.cpp's converter and quantiser.
+These need `llama-cpp-python`, built for this processor, `transformers` and `peft`; and the files
+build/models/SmolLM2-135M-Instruct-TYPE.gguf, from llama.cpp's converter and quantiser.
 """
 
 import itertools
+import json
+import os
 import statistics
 import sys
+import tempfile
 import time
 
 import numpy as np
 
 from benchmarks import models, turns
-from benchmarks.speed import header, milliseconds, row
+from benchmarks.memory import sampled
+from benchmarks.tables import header, milliseconds, row
 
 TYPES = ("Q4_0", "Q8_0", "Q4_K_M")
 WORKS = {"Reading 512 tokens": (512, 1), "8 tokens, then writing 64": (8, 64)}
 TRAINED_TOKENS = 256
+BUDGETS = [
+    ("generate", "Q4_0", None),
+    ("generate", "F16", "128MiB"),
+    ("fit", "Q4_0", None),
+    ("fit", "Q4_0", "128MiB"),
+    ("fit", "F16", "160MiB"),
+]
 
 
 def model_path(kind):
@@ -91,23 +101,26 @@ def generating():
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
 
 
+def _text():
+    return " ".join((models.FOLDER.parents[1] / "LICENSE").read_text().split())
+
+
 def _transformers(path, dtype):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=dtype)
 
 
-def accuracy():
+def language_accuracy():
     """The mean Kullback-Leibler divergence from float32 arithmetic on the file's weights."""
     import torch
 
     import shohin
 
     header("File", "Shohin", "llama.cpp")
-    text = " ".join((models.FOLDER.parents[1] / "LICENSE").read_text().split())
     for path in map(model_path, TYPES):
         ours, theirs = shohin.LanguageModel(path), _llama(path, 2, logits_all=True)
-        ids = ours.tokenize(text)[:256]
+        ids = ours.tokenize(_text())[:256]
         theirs.eval(ids)
         with torch.no_grad():
             exact = _transformers(path, torch.float32)(torch.tensor([ids])).logits[0]
@@ -118,10 +131,61 @@ def accuracy():
         row(path.stem.rpartition("-")[2], *cells)
 
 
-TABLES = {"generating": generating, "accuracy": accuracy}
+def _trained_ids():
+    return np.random.default_rng(0).integers(100, 30000, (1, TRAINED_TOKENS))
 
-if __name__ == "__main__":
-    for table in sys.argv[1:] or TABLES:
-        if table not in TABLES:
-            sys.exit(f"no table {table!r}: expected one of {', '.join(TABLES)}")
-        TABLES[table]()
+
+def shohin_tuner(path, precision):
+    import shohin
+
+    trainer, ids = shohin.Trainer(path, threads=2, precision=precision), _trained_ids()
+    return lambda: trainer.step(ids)
+
+
+def peft_tuner(path, precision):
+    import peft
+    import torch
+
+    torch.set_num_threads(2)
+    settings = peft.LoraConfig(r=8, lora_alpha=8, target_modules="all-linear")
+    base = _transformers(path, getattr(torch, precision))
+    model = peft.get_peft_model(base, settings, autocast_adapter_dtype=False)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
+    ids = torch.tensor(_trained_ids())
+
+    def call():
+        optimizer.zero_grad()
+        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
+        optimizer.step()
+        return loss.item()
+
+    return call
+
+
+def language_tuning():
+    """One sequence, rank 8 on every projection, AdamW, two threads."""
+    turns.ROUNDS = 3
+    header("Precision", "Shohin", "PEFT", "Speed-up")
+    for precision in ("float32", "bfloat16"):
+        arguments = model_path("Q4_0"), precision
+        contenders = {"ours": (shohin_tuner, arguments), "theirs": (peft_tuner, arguments)}
+        ours, theirs = turns.race(contenders, tolerance=0.02)[0].values()
+        row(precision, *map(milliseconds, (ours, theirs)), f"{theirs / ours:.2f}")
+
+
+def language_memory():
+    """The commands' peaks over all processes, each from an empty cache."""
+    header("Command", "File", "Budget", "Peak, MiB", "Step")
+    with tempfile.TemporaryDirectory(dir=models.FOLDER) as folder:
+        with open(data := f"{folder}/text.txt", "w") as file:
+            file.write(_text()[:6000])
+        arguments = {
+            "generate": ["Tell me about the sea.", "--max-tokens", "32", "--context", "512"],
+            "fit": [data, "-o", f"{folder}/tuned.gguf", "--epochs", "1", "--batch-size", "1"],
+        }
+        for number, (name, kind, budget) in enumerate(BUDGETS):
+            command = [sys.executable, "-m", "shohin.cli", name, model_path(kind), *arguments[name]]
+            command += ["--threads", "2", "--json", *(["--memory", budget] if budget else [])]
+            printed, peak = sampled(command, os.environ | {"SHOHIN_CACHE": f"{folder}/{number}"})
+            step = json.loads(printed.splitlines()[-1]).get("step_seconds")
+            row(name, kind, budget or "-", f"{peak / 2**20:.0f}", milliseconds(step))

@@ -170,3 +170,11 @@ def test_streams_keep_characters_whole_and_end_before_a_stop():
 def test_bad_arguments_are_named_at_the_call(language, arguments, complaint):
     with pytest.raises(shohin.InputError, match=complaint):
         language.generate(**arguments)
+
+
+def test_a_budget_changes_no_token_or_is_refused(tiny, language, monkeypatch):
+    monkeypatch.setattr("shohin.language.model.resident", lambda: 40 << 20)  # As in a new process.
+    budgeted = shohin.LanguageModel(tiny, threads=1, context=80, memory="128MiB")
+    assert greedy(budgeted, (IDS * 2)[:77], 3) == greedy(language, (IDS * 2)[:77], 3)
+    with pytest.raises(shohin.MemoryBudgetError, match="smallest budget"):
+        shohin.LanguageModel(tiny, threads=1, memory="32MiB").logits([1])

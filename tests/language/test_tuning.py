@@ -160,3 +160,10 @@ def test_lora_over_an_onnx_decoders_blocks(tmp_path):
     found = -np.take_along_axis(logs, labels[..., None], 2).mean()
     assert found == pytest.approx(trainer.step(inputs, labels), 1e-3)
     assert found < losses[10] < losses[0] * 0.9
+
+
+def test_batches_of_other_lengths_share_one_program(model, trainer, caplog):
+    rows = [np.resize(IDS, length) for length in (60, 50, 40, 33, 20, 9)]
+    expected = exact_loss(*merged(model, trainer.weights()), rows, [row[1:] for row in rows])
+    assert trainer.evaluate(rows).loss == pytest.approx(expected, 1e-4)
+    assert "compiles again" not in caplog.text
