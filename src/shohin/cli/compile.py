@@ -180,7 +180,7 @@ def _report(layout: Layout, files: list[Path], as_json: bool) -> None:
 @click.option(
     "--data",
     type=options.PATH,
-    help="Examples as for fit. A quantised model is calibrated on them, and needs them.",
+    help="Examples as for fit, whose class names and preprocessing the model should record.",
 )
 @click.option("--labels", type=options.PATH, metavar="FILE", help="For a .npy or IDX file of data.")
 @options.normalize_option
