@@ -128,6 +128,7 @@ class BlockSelection:
         for start in range(wanted.start // size * size, wanted.stop, size):
             if (matrix, start) not in self._buffers:
                 packed = PackedMatrix(matrix.part(start, start + size), packing)
+                # A large one stands in for its array until the compiler stores it.
                 is_small = packed.nbytes < _SMALL_BYTES
                 contents = np.asarray(packed) if is_small else cast(Array, packed)
                 self._buffers[matrix, start] = Buffer(packed.nbytes, "weights", contents)

@@ -4,10 +4,12 @@ from shohin.formats.onnx import registry
 from shohin.formats.onnx.operators import (  # noqa: F401  (Importing them registers them.)
     activations,
     arithmetic,
+    block_weights,
     casts,
     classical,
     contributed,
     control,
+    decoders,
     experts,
     forests,
     fused,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from shohin import ops
 from shohin.errors import ModelError
-from shohin.formats.onnx.operators import block_weights, recurrent, windows  # noqa: F401
+from shohin.formats.onnx.operators import recurrent, windows
 from shohin.formats.onnx.operators.common import channels_first, channels_last
 from shohin.formats.onnx.operators.quantized import (
     dequantize,
