@@ -18,10 +18,13 @@ from shohin.backend.codegen.target import host_target
 from shohin.backend.kernels.kernel import Machine
 from shohin.backend.plan.steps import Run
 from shohin.compiler.pipeline import plan_graph
+from shohin.ir.contraction import ConvFilterGradient
+from shohin.ir.core import apply
 from shohin.ir.gradient import pull_back
 from shohin.ir.graphs import interpret
 from shohin.ir.quantized import stored
 from shohin.ops.quantization import whole_steps
+from tests import test_free_graphs
 from tests.backend.kernels.test_tuned import random_window
 from tests.deploy.exports import Program, export_graph
 from tests.engine import execute, graph_of
@@ -207,6 +210,25 @@ def test_a_network(name, tmp_path):
     x = np.random.default_rng(0).normal(size=(1, 13, 18, 3)).astype("f4")
     settle = faked if len(name) % 2 else rounded
     check_exact(lambda x: network(x, settle), [x], name, tmp_path)
+
+
+def filter_gradient(x):
+    window = ops.window(x.shape[1:3], [3, 3], padding="same_upper")
+    return [apply(ConvFilterGradient(window, 1), x, ops.relu(x))]
+
+
+@pytest.mark.parametrize(
+    ("function", "channels"), [(partial(network, settle=rounded), 3), (filter_gradient, 32)]
+)
+def test_one_program_serves_every_size(function, channels, monkeypatch):
+    monkeypatch.setattr(test_free_graphs, "random_function", lambda seed, x: function(x))
+    monkeypatch.setattr(test_free_graphs, "channels_of", lambda seed: channels)
+    monkeypatch.setattr(test_free_graphs, "NATIVE_TARGETS", {"host": HOST})
+    compiled = test_free_graphs.Compiled(0, (2, 13, 18))
+    for sizes in [(2, 13, 18), (1, 3, 70), (3, 8, 5)]:
+        x = np.random.default_rng(0).normal(size=(*sizes, channels)).astype("f4")
+        assert compiled.suits(sizes)
+        assert_close(*compiled.run(x), *interpret(graph_of(function, x), [x]), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["znver4", "cortex-a76"])

@@ -15,7 +15,7 @@ from shohin import ops
 from shohin.ir.core import Value, apply
 from shohin.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, extremes
 from shohin.ir.movement import Pad
-from shohin.ir.quantized import Quantize, stored
+from shohin.ir.quantized import FEW_WEIGHTS, Quantize, stored
 from shohin.ir.shapes import require
 from shohin.specs import Array, DType
 
@@ -62,7 +62,8 @@ def centre(raw: Value, zero_point: ArrayLike, dtype: DType = INT16) -> Value:
     if isinstance(padding, Pad) and np.size(zero_point) == 1 and np.all(zero_point == padding.fill):
         # Padding with zeros, unlike padding with a zero point, can merge into a convolution.
         return apply(replace(padding, fill=0), centre(raw.node.inputs[0], zero_point, dtype))
-    return offset(ops.cast(raw, dtype), np.negative(zero_point))
+    is_large = raw.array is not None and raw.size > FEW_WEIGHTS
+    return offset(ops.cast(stored(raw) if is_large else raw, dtype), np.negative(zero_point))
 
 
 def dequantize(raw: Value, scale: ArrayLike, zero_point: ArrayLike) -> Value:

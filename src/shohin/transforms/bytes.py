@@ -13,10 +13,11 @@ from shohin.ir.core import Primitive, Value, apply, without_repeats
 from shohin.ir.dtypes import INT16, INT32, is_float
 from shohin.ir.elementwise import Bitcast, Cast, Map
 from shohin.ir.movement import Reshape, Transpose
-from shohin.ir.quantized import FEW_WEIGHTS, FilledConv, flipped
+from shohin.ir.quantized import FEW_WEIGHTS, FilledConv, Stored, flipped
 from shohin.specs import Array, DType
 
 _WORTH_SUMS = 2048  # Weights. With fewer, summing the activations costs more than bytes save.
+_NO_OFFSET = np.zeros((), INT16)
 
 Layer = Conv | ConvTranspose | Matmul
 
@@ -86,7 +87,7 @@ def _with_byte_weights(
     `contract` multiplies x by the int8 weights that it is given.
     """
     if weights.min() >= -128 and weights.max() <= 127:
-        return contract(weights.astype(np.int8))
+        return contract(weights.astype(np.int8, copy=False))
     if not isinstance(operation, Matmul) and (
         isinstance(operation, ConvTranspose) or operation.groups > 1
     ):
@@ -118,6 +119,17 @@ def contract_weights(operation: Layer, x: Value, raw: Value, zero: Array) -> Val
     return _with_byte_weights(operation, x, weights, lambda w: apply(operation, x, ops.constant(w)))
 
 
+def take_stored_bytes(operation: Primitive, inputs: list[Value]) -> Value | None:
+    """x cast(stored int8) -> x int8, so that compiling never holds the weights as int16."""
+    if not isinstance(operation, Layer) or inputs[1].dtype != INT16:
+        return None
+    wide, move = _unmoved(inputs[1])
+    source = wide.node.inputs[0].operation if isinstance(wide.operation, Cast) else None
+    if not isinstance(source, Stored) or source.array.dtype != np.int8:
+        return None
+    return contract_weights(operation, inputs[0], move(ops.constant(source.array)), _NO_OFFSET)
+
+
 def contract_bytes(
     operation: Primitive, inputs: list[Value], dtype: DType | None, in_pairs: bool = False
 ) -> Value | None:
@@ -129,12 +141,12 @@ def contract_bytes(
     if not isinstance(operation, Layer) or inputs[0].dtype != INT16:
         return None
     centred, weights = inputs
-    if weights.array is None or weights.dtype != INT16:
+    if weights.array is None:
         return None
     found = None if isinstance(operation, ConvTranspose) else _uncentred(centred)
     depthwise = is_depthwise(operation, weights)
     if found is None or not _can_take(operation, weights, *found):
-        return contract_weights(operation, centred, weights, np.zeros((), INT16))
+        return contract_weights(operation, centred, weights, _NO_OFFSET)
     x, zero = found
     if dtype is not None and x.dtype != dtype:
         x, zero = _flipped(x), zero + (128 if dtype.kind == "u" else -128)

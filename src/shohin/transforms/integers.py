@@ -304,7 +304,7 @@ class _Follower:
                 inner = replace(operation, fill=int(fill))
             case Pool("maximum", window) if is_bytes and np.all(form.scales[0] > 0):
                 if not all(
-                    a.dilation == 1 and max(a.before, a.after) < a.size for a in window.axes
+                    a.dilation == 1 and a.before < a.size > a.after for a in window.axes
                 ):
                     return None  # A window might hold nothing but padding.
                 move = lambda array: array if _varies_only_along(array, -1) else None  # noqa: E731

@@ -167,17 +167,20 @@ class WinogradKernel(Kernel):
         side, stride = self._side, self._point_strides[0]
         table = self._patches.addresses(code, pointers[0], pointers[2], cell)
         working = INT16 if self.dtype == INT16 else FLOAT32
-        for channel, lanes in code.strips(self.depth, code.target.lanes(working)):
 
+        def strip(channel: Index, lanes: int) -> None:
             def load(row: Index, column: int) -> Vector:
                 pixel = (table + row * side + column).load_pointer(self.input_type)
-                return (pixel + channel).load(lanes).convert(working)  # noqa: B023
+                return (pixel + channel).load(lanes).convert(working)
 
             def store(row: int, column: Index, value: Vector) -> None:
-                first = destination + channel + column * stride  # noqa: B023
+                first = destination + channel + column * stride
                 (first + row * side * stride).store(scalar.cast(value, self.dtype))
 
             on_both_axes(code, to_points, side, load, store)
+
+        for channel, lanes in code.strips(self.depth, code.target.lanes(working)):
+            strip(channel, lanes)
 
     def _multiply(
         self,

@@ -11,7 +11,6 @@ keeps the block's totals for every point. The epilogue may work in place.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,10 +18,19 @@ from shohin.backend.codegen.function import Function, smaller, unravel
 from shohin.backend.codegen.vector import Index, Pointer, Vector
 from shohin.backend.kernels import points
 from shohin.backend.kernels.formula import Epilogue, Formula
-from shohin.backend.kernels.kernel import Kernel, Machine, divide_up, even_size, round_up, share
-from shohin.backend.kernels.points import Patches, Transform
+from shohin.backend.kernels.kernel import (
+    Kernel,
+    Machine,
+    divide_up,
+    even_size,
+    round_up,
+    scaled,
+    share,
+)
+from shohin.backend.kernels.points import Patches
 from shohin.backend.kernels.tile import Ahead, Tile, odd_lines, panel_width, tile_rows
 from shohin.ir.dtypes import FLOAT32
+from shohin.ir.extents import is_free, most, nominal
 from shohin.ir.window import Window
 from shohin.specs import DType
 
@@ -44,6 +52,7 @@ class PointBlocking:
         machine: Machine, order: int, cells: int, channels: int, columns: int
     ) -> PointBlocking:
         lanes = machine.target.lanes(FLOAT32)
+        longest, cells = _BAND // 2 if is_free(cells) else _BAND, nominal(cells)
         block = min(channels, even_size(channels, _BLOCK, lanes))
         width = panel_width(machine.target, FLOAT32, min(columns, _BLOCK), max(block, 2))
         block_columns = even_size(columns, _BLOCK, width)
@@ -54,7 +63,7 @@ class PointBlocking:
             else 1
         )
         splits = max(min(wanted, cells // _BAND), 1)
-        band = even_size(divide_up(cells, splits), _BAND)
+        band = even_size(divide_up(cells, splits), longest)
         return PointBlocking(
             order, block, block_columns, width, band, min(splits, divide_up(cells, band))
         )
@@ -63,6 +72,8 @@ class PointBlocking:
 @dataclass(frozen=True)
 class WinogradGradientKernel(Kernel):
     """Pointers: x, y, a row of zeros, then the epilogue's."""
+
+    takes_extents = True
 
     images: int
     window: Window
@@ -96,7 +107,7 @@ class WinogradGradientKernel(Kernel):
 
     @property
     def tasks(self) -> int:
-        return self.machine.task_count(self.operations / 128, math.prod(self._items))
+        return self.machine.task_count(scaled(self.operations, 1 / 128), math.prod(self._items))
 
     @cached_property
     def _height(self) -> int:
@@ -125,76 +136,75 @@ class WinogradGradientKernel(Kernel):
     def scratch_bytes(self) -> int:
         return self._side**2 * sum(self._point_strides) * 4
 
+    @cached_property
+    def _patches(self) -> tuple[Patches, Patches]:
+        """Of x, and of y."""
+        order, (height, width) = self.blocking.order, self.window.outputs
+        before = tuple(axis.before for axis in self.window.axes)
+        sizes = self.images, (height, width)
+        dense = height * width * self.columns, width * self.columns, self.columns
+        return (
+            Patches(order, self._side, *sizes, self.window.inputs, before, self.strides),
+            Patches(order, order, *sizes, (height, width), (0, 0), dense),
+        )
+
     def emit(self, code: Function, pointers: list[Pointer], task: Vector) -> None:
-        block, (height, width), count = self.blocking, self.window.outputs, self._side**2
+        block, count = self.blocking, self._side**2
         of_x = pointers[-1].retyped(FLOAT32)
         of_y = of_x + count * self._point_strides[0]
         totals = of_y + count * self._point_strides[1]
-        before, sizes = (
-            tuple(axis.before for axis in self.window.axes),
-            (self.images, (height, width)),
-        )
-        patches = Patches(block.order, self._side, *sizes, self.window.inputs, before, self.strides)
-        dense = height * width * self.columns, width * self.columns, self.columns
-        cells = Patches(block.order, block.order, *sizes, (height, width), (0, 0), dense)
-        epilogue = Epilogue(
-            code, self.epilogue, pointers[3:-1], block.splits * 9 * self.channels, self.columns
-        )
+        rows = block.splits * 9 * self.channels
+        epilogue = Epilogue(code, self.epilogue, pointers[3:-1], rows, self.columns)
         # Padding rows and columns are multiplied too, and stale subnormals there would be slow.
-        for offset, lanes in code.strips(
-            count * sum(self._point_strides[:2]), code.target.lanes(FLOAT32)
-        ):
+        size = count * sum(self._point_strides[:2])
+        for offset, lanes in code.strips(size, code.target.lanes(FLOAT32)):
             (of_x + offset).store(code.literal(0, FLOAT32, lanes))
-        bands = divide_up(math.prod(cells.grid), block.band)
+        # Where the cells are free, a split may get only padding, and must still write its zeros.
+        bands = most(divide_up(math.prod(self._patches[0].grid), block.band), block.splits)
         for item in code.loop(*share(task, self.tasks, math.prod(self._items))):
             split, channels, columns = place = unravel(item, self._items)
             first, stop = share(code.index(split), block.splits, bands)
             for band in code.loop(first, stop):
                 for slot in code.loop(0, block.band):
                     cell = band * block.band + slot
-                    table = patches.addresses(code, pointers[0], pointers[2], cell)
-                    for start, size in code.chunk(channels, self.channels, block.channels):
-                        line = of_x + slot * self._cell_stride
-                        self._transform(code, table, self._side, start, size, 0, line.__add__)
-                    table = cells.addresses(code, pointers[1], pointers[2], cell)
-                    for start, size in code.chunk(columns, self.columns, block.columns):
-                        line = of_y + slot * block.width
-
-                        def in_panel(at: Index, line: Pointer = line) -> Pointer:
-                            return line + (
-                                at // block.width * (block.width * (block.band - 1)) + at
-                            )
-
-                        self._transform(code, table, block.order, start, size, 1, in_panel)
+                    self._transform(
+                        code, pointers, 0, cell, channels, of_x + slot * self._cell_stride
+                    )
+                    self._transform(code, pointers, 1, cell, columns, of_y + slot * block.width)
                 used = smaller(self.columns - columns * block.columns, block.columns)
-                self._multiply(
-                    code, of_x, of_y, totals, used, bands > block.splits and band > first
-                )
+                adds = bands != block.splits and code.index(band) > first
+                self._multiply(code, of_x, of_y, totals, used, adds)
             self._finish(code, epilogue, totals, place)
 
     def _transform(
         self,
         code: Function,
-        table: Pointer,
-        side: int,
-        start: Index,
-        size: int,
+        pointers: list[Pointer],
         operand: int,
-        place: Callable[[Index], Pointer],
+        cell: Index,
+        chunk: Index,
+        line: Pointer,
     ) -> None:
-        transform: Transform = points.cotangent_to_points if operand else points.to_points
-        stride = self._point_strides[operand]
-        for offset, lanes in code.strips(size, code.target.lanes(FLOAT32)):
-            first = place(offset)
+        """One cell of x or of y, for a block's channels. y's points are laid out in panels."""
+        block, patches, stride = self.blocking, self._patches[operand], self._point_strides[operand]
+        sizes = (self.columns, block.columns) if operand else (self.channels, block.channels)
+        transform = points.cotangent_to_points if operand else points.to_points
+        table = patches.addresses(code, pointers[operand], pointers[2], cell)
 
+        def strip(channel: Index, lanes: int, first: Pointer) -> None:
             def load(row: Index, column: int) -> Vector:
-                pixel = (table + row * side + column).load_pointer(FLOAT32)
-                return (pixel + start + offset).load(lanes)  # noqa: B023
+                pixel = (table + row * patches.side + column).load_pointer(FLOAT32)
+                return (pixel + channel).load(lanes)
 
             def store(row: int, column: Index, value: Vector) -> None:
-                (first + column * stride + row * self._side * stride).store(value)  # noqa: B023
+                (first + column * stride + row * self._side * stride).store(value)
 
-            points.on_both_axes(code, transform, side, load, store)
+            points.on_both_axes(code, transform, patches.side, load, store)
+
+        for start, size in code.chunk(chunk, *sizes):
+            for offset, lanes in code.strips(size, code.target.lanes(FLOAT32)):
+                skipped = offset // block.width * (block.width * (block.band - 1)) if operand else 0
+                strip(start + offset, lanes, line + (skipped + offset))
 
     def _multiply(
         self,
@@ -229,18 +239,20 @@ class WinogradGradientKernel(Kernel):
         block, stride = self.blocking, self._point_strides[2]
         split, channels, columns = place
         first = channels * block.channels
+
+        def strip(corner: Pointer, lanes: int, channel: Index, at: Index) -> None:
+            def load(row: Index, column: int) -> Vector:
+                return (corner + row * (self._side * stride) + column * stride).load(lanes)
+
+            def store(row: int, column: Index, value: Vector) -> None:
+                tap = split * 9 + row * 3 + column
+                epilogue.finish(epilogue.at(tap * self.channels + channel, at), value)
+
+            points.on_both_axes(code, points.taps_from_points, self._side, load, store)
+
         for start, size in code.chunk(columns, self.columns, block.columns):
-            for channel in code.loop(0, smaller(self.channels - first, block.channels)):
+            for line in code.loop(0, smaller(self.channels - first, block.channels)):
                 for offset, lanes in code.strips(size, code.target.lanes(FLOAT32)):
                     skipped = offset // block.width * (block.width * (self._rows - 1))
-                    corner = totals + channel * block.width + (skipped + offset)
-
-                    def load(row: Index, column: int) -> Vector:
-                        return (corner + row * (self._side * stride) + column * stride).load(lanes)  # noqa: B023
-
-                    def store(row: int, column: Index, value: Vector) -> None:
-                        tap = split * 9 + row * 3 + column
-                        number = tap * self.channels + first + channel  # noqa: B023
-                        epilogue.finish(epilogue.at(number, start + offset), value)  # noqa: B023
-
-                    points.on_both_axes(code, points.taps_from_points, self._side, load, store)
+                    corner = totals + line * block.width + (skipped + offset)
+                    strip(corner, lanes, first + line, start + offset)

@@ -21,7 +21,7 @@ from shohin.ir.elementwise import Cast
 from shohin.ir.graphs import Graph
 from shohin.ir.quantized import FilledConv, HalfCast, Quantize, Stored, padding_pixel
 from shohin.ir.window import Slide, Window
-from shohin.transforms.bytes import contract_bytes, is_depthwise, merge_offsets
+from shohin.transforms.bytes import contract_bytes, is_depthwise, merge_offsets, take_stored_bytes
 from shohin.transforms.hoisting import hoist_factors
 from shohin.transforms.integers import fold_stored, use_integers
 from shohin.transforms.passes import rewrite
@@ -86,6 +86,7 @@ def keep_narrow(graph: Graph, target: Target) -> Graph:
     graph = use_integers(graph, target.byte_products)
     in_pairs = target.products_per_lane(INT16) == 2
     on_bytes = partial(contract_bytes, dtype=target.byte_products, in_pairs=in_pairs)
+    graph = rewrite(graph, [take_stored_bytes])
     graph = simplify(rewrite(graph, [fold_stored]))
     graph = simplify(rewrite(graph, [on_bytes, merge_offsets]))
     graph = use_tables(graph, operation_cost, target.lookup_cost)

@@ -94,21 +94,11 @@ def convolution_method(
 
 def gradient_order(x: Value, y: Value, window: Window) -> int:
     """The cells for a gradient of filters, or 0 if there are too few to repay the transforms."""
-    if (
-        x.dtype != FLOAT32
-        or is_free(x.size, y.size)
-        or not _fits(x, window, x.shape[-1], y.shape[-1])
-    ):
+    depth, columns = x.shape[-1], y.shape[-1]
+    if x.dtype != FLOAT32 or not _fits(x, window, depth, columns):
         return 0
-    if min(x.shape[-1], y.shape[-1]) < 2 * _FEW_CHANNELS:
-        return 0
-
-    def products(order: int) -> float:
-        # Transforming the totals costs as much as some six cells.
-        return (
-            (_cells(x, window, order) * 1.3 + 6) * (order + 2) ** 2
-            if order
-            else 9 * _cells(x, window, 1)
-        )
-
-    return min((0, 2, 4), key=products)
+    products = {0: 9.0 * _cells(x, window, 1)}
+    for order in (2, 4) if min(depth, columns) >= 2 * _FEW_CHANNELS else ():
+        # The transforms add about a third, and that of the totals as much as some six cells.
+        products[order] = (_cells(x, window, order) * 1.3 + 6) * (order + 2) ** 2
+    return min(products, key=products.__getitem__)

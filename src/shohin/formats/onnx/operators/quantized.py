@@ -20,7 +20,7 @@ from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32, INT16, INT32, is_float
 from shohin.ir.quantized import stored
 from shohin.ir.shapes import normal_axis, replaced, require
-from shohin.ops.quantization import whole_steps
+from shohin.ops.quantization import centre, whole_steps
 from shohin.specs import DType
 
 
@@ -57,7 +57,9 @@ def _quantized(steps: Value, zero: Value | None, dtype: DType, saturate: int = 1
 
 
 def _centred(x: Value, zero: Value | None, dtype: DType) -> Value:
-    return ops.cast(x, dtype) if zero is None else ops.cast(x, dtype) - ops.cast(zero, dtype)
+    if zero is None or (zero.array is not None and not zero.array.any()):
+        return centre(x, 0, dtype)
+    return ops.cast(x, dtype) - ops.cast(zero, dtype)
 
 
 @operator("QuantizeLinear")
