@@ -314,16 +314,21 @@ def test_compressed_weights_keep_their_size(seed, name, tmp_path):
     assert sum(buffer.bytes for buffer in constants) < 1.3 * raw.nbytes
 
 
-def test_weights_that_a_loop_uses_are_packed_beforehand():
+def test_layers_inside_loops_and_branches_multiply_bytes():
     random = np.random.default_rng(0)
     x = random.integers(-9, 9, (3, 4, 20)).astype("f4")
 
     def loop(x):
         weights = random_weights(random, (20, 20))
-        return ops.scan(lambda row: [ops.matmul(row, weights)], [], [x], 3)
+
+        def turn(rows):
+            layer = lambda: [ops.matmul(rounded(rows, 0.5, 100), weights)]  # noqa: E731
+            return ops.branch(ops.reduce_sum(rows) > 0, layer, lambda: [rows])
+
+        return ops.scan(turn, [], [x], 3)
 
     check_exact(loop, [x], "host", None)
-    (product,) = [step for step in planned_steps(loop, [x]) if step.kernel.operations]
+    (product,) = [step for step in planned_steps(loop, [x]) if step.kernel.factors == "uint8"]
     assert product.accesses[1].buffer.contents is not None
 
 

@@ -9,9 +9,10 @@ import pytest
 from shohin import ops
 from shohin.ir.graphs import interpret
 from shohin.transforms.bytes import contract_bytes, merge_offsets
-from shohin.transforms.integers import fold_stored, use_integers
+from shohin.transforms.integers import use_integers
 from shohin.transforms.passes import rewrite
 from shohin.transforms.simplify import simplify
+from shohin.transforms.stored import fold_stored
 from shohin.transforms.tables import use_tables
 from tests.engine import graph_of
 from tests.transforms.test_integers import faked, quantized, random_bytes, real

@@ -15,20 +15,20 @@ import numpy as np
 
 from shohin import ops
 from shohin.ir.contraction import Conv, ConvTranspose, Matmul
-from shohin.ir.control import If, Scan, While, with_regions
-from shohin.ir.core import Primitive, Value, apply, apply_many
+from shohin.ir.core import Primitive, Value, apply
 from shohin.ir.dtypes import FLOAT32, INT16, INT32, extremes, is_integer
 from shohin.ir.elementwise import Cast, Map
-from shohin.ir.graphs import Graph, inline
+from shohin.ir.graphs import Graph
 from shohin.ir.indexing import Gather
 from shohin.ir.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from shohin.ir.pooling import Pool
-from shohin.ir.quantized import Quantize, Stored, flipped
+from shohin.ir.quantized import Quantize, flipped
 from shohin.ops.quantization import centre
 from shohin.specs import Array, DType
 from shohin.transforms.bytes import contract_weights
 from shohin.transforms.linear import Linear, compact, factor, operand, reshaped, span, whole_numbers
 from shohin.transforms.passes import enabled, rewrite
+from shohin.transforms.stored import unstored
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _LINEAR = {Map(name) for name in ("add", "subtract", "multiply", "divide")}
@@ -39,35 +39,6 @@ def use_integers(graph: Graph, preferred: DType | None) -> Graph:
     """`preferred` is the type of byte that activations are best kept in."""
     with np.errstate(all="ignore"):
         return rewrite(graph, enabled(_Follower(preferred).follow_integers))
-
-
-def fold_stored(operation: Primitive, inputs: list[Value]) -> tuple[Value, ...] | None:
-    """f(stored weights) -> a constant, where no kernel took them as they are."""
-    if isinstance(operation, If | While | Scan):
-        return _with_constants_inside(operation, list(map(_unstored, inputs)))
-    if not any(isinstance(each.operation, Stored) for each in inputs):
-        return None
-    return apply_many(operation, *map(_unstored, inputs))
-
-
-def _with_constants_inside(operation: If | While | Scan, inputs: list[Value]) -> tuple[Value, ...]:
-    """A region captured weights that are now constants. Inside it, they are packed once."""
-    own = 1 if isinstance(operation, If) else len(operation.body.outputs)
-    own = operation.carried + operation.sequences if isinstance(operation, Scan) else own
-    captured = inputs[own:]
-
-    def substitute(region: Graph) -> Graph:
-        first = len(region.inputs) - len(captured)
-        pairs = zip(region.inputs[first:], captured, strict=True)
-        arguments = [*region.inputs[:first], *(a if b.array is None else b for a, b in pairs)]
-        return region.with_results(region.inputs, inline(region, arguments))
-
-    unused = [x if x.array is None else ops.zeros_like(x) for x in captured]
-    return apply_many(with_regions(operation, substitute), *inputs[:own], *unused)
-
-
-def _unstored(x: Value) -> Value:
-    return ops.constant(x.operation.array) if isinstance(x.operation, Stored) else x
 
 
 def _varies_only_along(array: Array, *axes: int) -> bool:
@@ -122,7 +93,7 @@ class _Follower:
         return self._known(form.unclipped_value(), form)
 
     def _cast(self, x: Value, dtype: DType) -> Value | None:
-        form, raw = self._forms.get(x), _unstored(x)
+        form, raw = self._forms.get(x), unstored(x)
         if form is None and (x.dtype in (*_BYTES, INT32) or raw is not x) and x.size:
             is_small_integer = is_integer(x.dtype) and x.dtype.itemsize == 1
             form = Linear.of(ops.widen(raw) if is_small_integer else raw)
@@ -303,9 +274,7 @@ class _Follower:
                     return None
                 inner = replace(operation, fill=int(fill))
             case Pool("maximum", window) if is_bytes and np.all(form.scales[0] > 0):
-                if not all(
-                    a.dilation == 1 and a.before < a.size > a.after for a in window.axes
-                ):
+                if not all(a.dilation == 1 and a.before < a.size > a.after for a in window.axes):
                     return None  # A window might hold nothing but padding.
                 move = lambda array: array if _varies_only_along(array, -1) else None  # noqa: E731
             case Pad() | Pool():

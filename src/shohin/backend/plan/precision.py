@@ -23,9 +23,10 @@ from shohin.ir.quantized import FilledConv, HalfCast, Quantize, Stored, padding_
 from shohin.ir.window import Slide, Window
 from shohin.transforms.bytes import contract_bytes, is_depthwise, merge_offsets, take_stored_bytes
 from shohin.transforms.hoisting import hoist_factors
-from shohin.transforms.integers import fold_stored, use_integers
+from shohin.transforms.integers import use_integers
 from shohin.transforms.passes import rewrite
 from shohin.transforms.simplify import simplify
+from shohin.transforms.stored import decode_inside, fold_stored
 from shohin.transforms.tables import use_tables
 
 
@@ -82,6 +83,7 @@ def keep_narrow(graph: Graph, target: Target) -> Graph:
     """Quantised layers in integers, and compressed weights at the size they were stored in."""
     if not _is_compressed(graph):
         return graph
+    graph = rewrite(graph, [decode_inside])
     graph = rewrite(graph, [StoredBlocks().rule])
     graph = use_integers(graph, target.byte_products)
     in_pairs = target.products_per_lane(INT16) == 2
