@@ -34,7 +34,8 @@ def generating(load, path, threads, prompt, written):
     run = load(path, threads)
 
     def call():
-        caches = [np.zeros((1, SIZES["key_heads"], 0, SIZES["size"]), np.float32)] * 60
+        caches = [np.zeros((1, SIZES["key_heads"], 0, SIZES["size"]), np.float32)]
+        caches *= 2 * SIZES["layers"]
         for ids in (np.arange(prompt)[None], *np.arange(written).reshape(-1, 1, 1)):
             logits, caches = continued(run, ids, caches)
         return logits[0, -1]
@@ -55,7 +56,7 @@ def onnx_decoder():
                 loaders = {"ours": _shohin, "theirs": _onnxruntime}
                 calls = {key: (generating, (f, path, threads, *work)) for key, f in loaders.items()}
                 # Each rounds its activations to 8 bits, which a random network amplifies.
-                ours, theirs = race(calls, tolerance=0.25)[0].values()
+                ours, theirs = race(calls, tolerance=0.1)[0].values()
                 row(
                     name,
                     threads,
