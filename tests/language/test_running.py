@@ -178,3 +178,10 @@ def test_a_budget_changes_no_token_or_is_refused(tiny, language, monkeypatch):
     assert greedy(budgeted, (IDS * 2)[:77], 3) == greedy(language, (IDS * 2)[:77], 3)
     with pytest.raises(shohin.MemoryBudgetError, match="smallest budget"):
         shohin.LanguageModel(tiny, threads=1, memory="32MiB").logits([1])
+
+
+def test_a_file_without_a_tokenizer_continues_ids(tmp_path):
+    model = shohin.LanguageModel(build(tmp_path / "ids.gguf", layers=1, tokenizer=None), threads=1)
+    assert [token.text for token in model.generate([3], 2)] == ["", ""]
+    with pytest.raises(shohin.ModelError, match="lacks tokenizer"):
+        model.generate("text")

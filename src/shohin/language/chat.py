@@ -89,7 +89,9 @@ class ChatTemplate:
 
     def _ids(self, messages: list[Message], tools: Any, invites: bool) -> list[int]:
         if not self.source:
-            raise InputError(f"{self._name} has no chat template, so it takes text, not messages")
+            raise InputError(
+                f"{self._name} has no chat template, so it takes text (--raw), not messages"
+            )
         said = str((messages, tools))
         guard = next((chr(n) for n in _GUARDS if f"\\u{n:x}" not in said), "")
         if not guard:

@@ -80,7 +80,10 @@ class LanguageModel:
         adapter: str | os.PathLike[str] | None = None,
         memory: str | int | None = None,
     ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise InputError(f"expected the path of a GGUF file, found {type(model).__name__}")
         self._file = file = open_container(Path(model))
+        self._has_text = "tokenizer.ggml.tokens" in file.metadata  # Else it only continues ids.
         trained = file.get(f"{file.get('general.architecture', str)}.context_length", int, 0)
         total = None if memory is None else parse_size(memory)
         if context is None:
@@ -170,7 +173,7 @@ class LanguageModel:
         if not ids:
             raise InputError("the prompt is empty")
         self._require_room(len(ids) + 1, "the prompt and one more token")
-        ends = frozenset() if ignore_end else self._tokenizer.ends
+        ends = self._tokenizer.ends if self._has_text and not ignore_end else frozenset()
         return Generation(self._write(ids, most, sampler, stream, ends, is_chat), ids)
 
     def _write(
@@ -194,7 +197,7 @@ class LanguageModel:
                 ending = "end"
                 break
             ids.append(token)
-            contents = self._tokenizer.bytes_of(token)
+            contents = self._tokenizer.bytes_of(token) if self._has_text else b""
             opens = opens_text and not count
             yield from stream.add(token, self._tokenizer.opening(contents) if opens else contents)
             if stream.stopped:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -168,7 +169,9 @@ class Tokenizer:
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED):
             return self._tokens[token]
         if kind == _BYTE:
-            return bytes.fromhex(self.spelling(token)[3:5])
+            if not re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling := self.spelling(token)):
+                raise self._file.damaged(f"token {token} should be a byte, and is {spelling!r}")
+            return bytes.fromhex(spelling[3:5])
         if kind != _NORMAL:
             return b""
         if self._words is None:

@@ -95,4 +95,4 @@ class NextToken(CrossEntropy):
         found: Sequence[Scores],
         samples: int,
     ) -> Measurement:
-        return Measurement(loss, np.count_nonzero(np.asarray(labels) != self.ignore_label))
+        return Measurement(loss, int(np.count_nonzero(np.asarray(labels) != self.ignore_label)))
