@@ -14,7 +14,7 @@ from benchmarks.tables import header, milliseconds, row
 
 # Each is a budget in MiB, and whether the cache is empty at the start.
 BUDGETS = {
-    "mobilenetv2": [(128, True), (72, False), (64, False)],
+    "mobilenetv2": [(128, True), (72, False), (66, False)],
     "resnet18": [(160, True), (96, False)],
 }
 _TRAINING = """

@@ -1,6 +1,6 @@
 """Run the neural-network file you already ship, and fine-tune it on the device.
 
-The public interface is the names listed here, `shohin.ort` and `shohin.onnx_backend`.
+The public interface is the names listed here, and the modules that docs/reference.md lists.
 """
 
 from importlib import import_module as _import_module

@@ -46,13 +46,13 @@ from shohin.formats.source import Source
 from shohin.ir.core import without_repeats
 from shohin.runtime import cache
 from shohin.runtime.limits import out_of_memory
-from shohin.runtime.memory import Pages
+from shohin.runtime.memory import Pages, pieces_of
 from shohin.specs import Array, TensorSpec
 
 # Graphs are many small objects that stay alive. At Python's own 700 allocations between
 # collections, looking through them again and again takes a third of a compile.
 _COLLECTION_THRESHOLD = 10_000
-_PIECE_BYTES = 4 << 20  # Under a budget, a larger weight is packed a part at a time.
+_WHOLE_BYTES = 4 << 20  # Under a budget, a larger weight is packed a part at a time.
 
 
 @contextmanager
@@ -70,17 +70,10 @@ def _collecting_rarely(frugal: bool) -> Iterator[None]:
 
 
 def _pieces(array: Array | PackedMatrix) -> Iterator[memoryview]:
-    if isinstance(array, PackedMatrix):
-        for piece in array.pieces():
-            yield from _pieces(piece)
-    elif array.nbytes <= _PIECE_BYTES or array.size == 1:
-        yield assembly.raw_bytes(array)
-        release_mapped_files()
-    elif len(array) == 1:
-        yield from _pieces(array[0])
-    else:
-        yield from _pieces(array[: len(array) // 2])
-        yield from _pieces(array[len(array) // 2 :])
+    for part in array.pieces() if isinstance(array, PackedMatrix) else [array]:
+        for piece in pieces_of(part):
+            yield piece
+            release_mapped_files()
 
 
 class Builder:
@@ -168,7 +161,7 @@ class Builder:
         of_file = all(np.may_share_memory(each, contents) for each in sources)
         name = self._names.get(view) if of_file else None
         pages = name and cache.load_weights(name, array.nbytes, cache.cache_folder())
-        if not pages and (packing or (self._frugal and array.nbytes > _PIECE_BYTES)):
+        if not pages and (packing or (self._frugal and array.nbytes > _WHOLE_BYTES)):
             pages = cache.save_pieces(_pieces(array), array.nbytes)
         elif not pages:
             pages = cache.save_weights(assembly.raw_bytes(np.asarray(array)))

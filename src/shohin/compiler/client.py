@@ -114,6 +114,7 @@ def _build(model: ModelHandle, job: Job[Answer], target: Target, budget: Budget 
     with no_fork():
         from shohin.compiler.child import answer_in_children
     answer, peak = answer_in_children(model, at_path, job, target, budget)
+    model.compile_peak = peak = max(model.compile_peak or 0, peak)
     if budget and peak > budget.total and not model.warned:
         model.warned = True
         _log.warning(
@@ -123,7 +124,6 @@ def _build(model: ModelHandle, job: Job[Answer], target: Target, budget: Budget 
             format_size(peak),
             format_size(budget.total),
         )
-    model.compile_peak = max(model.compile_peak or 0, peak)
     return cast("Answer", answer)
 
 

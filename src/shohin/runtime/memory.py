@@ -64,6 +64,17 @@ class Pages:
                 self.release()
 
 
+def pieces_of(array: Array) -> Iterator[memoryview]:
+    """An array's bytes in row-major order, without ever copying much of it."""
+    if array.nbytes <= 2 * PIECE:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    elif len(array) == 1:
+        yield from pieces_of(array[0])
+    else:
+        yield from pieces_of(array[: len(array) // 2])
+        yield from pieces_of(array[len(array) // 2 :])
+
+
 def zeroed(size: int, sparse: bool = False) -> Pages:
     """Large blocks ask for huge pages, though only whole ones, so they hold no more than asked.
 

@@ -310,7 +310,8 @@ class Session:
         budget = None
         if self.options.memory:
             budget = self.budget or self._measure(0)
-            budget = replace(budget, slack=budget.slack + beyond)
+            if isinstance(job, Training) and job.choices is not None:  # No other way would do.
+                budget = replace(budget, slack=_NOISE + beyond)
         return compile(self.model, job, None, budget, self._make_room)
 
     def executable(self, bundle: TrainingBundle, program: str) -> Executable:
@@ -351,7 +352,7 @@ class Session:
                 self._shaped.clear()
                 self._runs.clear()
             total = self.options.memory or 0
-            self.budget = Budget(total, interpreter + _HEADROOM, data, pageable, _NOISE)
+            self.budget = Budget(total, interpreter + _HEADROOM, data, pageable)
         self.budget = replace(self.budget, data=data)
         return self.budget
 

@@ -18,12 +18,12 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from shohin.errors import ModelError, UnsupportedError
-from shohin.formats.files import ModelFile, map_file
+from shohin.formats.files import ModelFile, map_file, release_mapped_files
 from shohin.formats.onnx import tensors, wire
+from shohin.runtime.memory import pieces_of
 from shohin.specs import Array
 
 _LARGE = 1024  # In bytes. Copying a smaller message is cheaper than walking through it in Python.
-_CHUNK = 1 << 20  # Bytes written between two releases of the mapped pages.
 _LARGEST_MESSAGE = 2**31 - 1
 _FLOAT_DATA, _RAW_DATA = 4, 9
 _TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -136,10 +136,9 @@ class Document:
             if not isinstance(piece, np.ndarray):
                 stream.write(piece)
                 continue
-            flat = np.ascontiguousarray(piece).reshape(-1).view(np.uint8)
-            for start in range(0, flat.size, _CHUNK):
-                stream.write(flat[start : start + _CHUNK].data)
-                self._release_pages()
+            for part in pieces_of(piece):
+                stream.write(part)
+                release_mapped_files()  # Or the export would be charged for the whole file.
 
     def _tensors(self) -> Iterator[TensorProto]:
         yield from self.proto.graph.initializer
@@ -200,12 +199,3 @@ class Document:
                 f"{start + length}, but it has {len(contents)}"
             )
         return np.frombuffer(contents[start : start + length], np.uint8)
-
-    def _release_pages(self) -> None:
-        """Give back the pages read so far.
-
-        An export would otherwise hold the whole file in memory.
-        """
-        for file in (self.file, *self.companions.values()):
-            if file.path and isinstance(mapping := file.contents.obj, mmap.mmap):
-                mapping.madvise(mmap.MADV_DONTNEED)
