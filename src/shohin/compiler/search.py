@@ -15,6 +15,7 @@ from shohin.sizes import MEBIBYTE, format_size
 _SEGMENTS = (2, 4, 8, 16, 32)
 _WORTH_TRYING = 1.15  # Planning another way takes seconds, so it must be able to gain this much.
 _HOPELESS = 4  # Times the room: with such an arena, a smaller micro-batch is the better cure.
+_MODEST = 1024 * MEBIBYTE  # Of an arena, where there is no budget.
 _CACHE_FRIENDLY = 96 * MEBIBYTE  # An arena up to this gains nothing from being smaller.
 
 # From what costs least to what costs most, in time and in wear on the disk.
@@ -61,6 +62,13 @@ class Search:
             if following.cycles >= found.cycles:
                 break
             found = following
+        # A little speed is not worth gigabytes, as for a batch of long sequences.
+        per_sample = found.footprint.arena / (found.choices.micro_batch or self.batch)
+        if found.footprint.arena > _MODEST and smaller:
+            size = next((each for each in smaller if each * per_sample <= _MODEST), smaller[-1])
+            if size != found.choices.micro_batch:
+                modest = self.candidate(Choices(size), Paging.NOTHING)
+                found = modest if modest.cycles < _WORTH_TRYING * found.cycles else found
         return found
 
     def paged_to_fit(self, choices: Choices, budget: Budget) -> Candidate:
