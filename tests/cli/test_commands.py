@@ -43,6 +43,7 @@ def files(tmp_path_factory):
     np.save(folder / "rows.npy", X.astype(np.float64))
     np.save(folder / "row.npy", X[0])
     np.save(folder / "answers.npy", np.where(Y == 0, "yes", "no"))
+    (folder / "slip.py").write_text("import numpy\nnp.mean")
     return folder
 
 
@@ -77,7 +78,8 @@ def test_fit_and_then_run_names_the_class():
 def test_flags_mean_what_the_trainers_arguments_mean():
     flags = (
         "--optimizer sgd --lr 0.1 --momentum 0.5 --weight-decay 0.1 --batch-size 5 --epochs 2 "
-        "--train head.*,hidden.bias --schedule cosine --warmup 3 --clip-norm 0.5 --seed 4"
+        "--train head.*,hidden.bias --schedule cosine --warmup 3 --clip-norm 0.5 --seed 4 "
+        "--class-weights 1,2.5,4 --label-smoothing 0.1 --ignore-label 0"
     )
     lines = shohin(f"fit table.onnx blobs.npz -o flags.onnx --json {flags}").stdout.splitlines()
     events = [json.loads(line) for line in lines]
@@ -92,6 +94,9 @@ def test_flags_mean_what_the_trainers_arguments_mean():
         warmup=3,
         clip_norm=0.5,
         seed=4,
+        class_weights=[1, 2.5, 4],
+        label_smoothing=0.1,
+        ignore_label=0,
     )
     trainer.fit((X, Y), 2)
     trainer.export("python.onnx")
@@ -136,6 +141,15 @@ def test_an_export_remembers_the_order_of_a_tables_columns():
     session = onnxruntime.InferenceSession("headed.onnx")
     expected = [session.run(None, {"input": row[None]})[0][0] for row in X]
     assert_allclose(np.load("turned.npz")["output"], expected, atol=1e-5)
+
+
+def test_an_export_refuses_a_table_with_other_headings():
+    np.savetxt("abcd.csv", np.c_[X, Y], delimiter=",", header="a,b,c,d,label")
+    np.savetxt("renamed.csv", X[:, ::-1], delimiter=",", header="d,c,b,first")
+    shohin("fit table.onnx abcd.csv -o abcd.onnx --epochs 1")
+    assert re.search(
+        "lacks the column 'a'.*has 'first'", shohin("run abcd.onnx renamed.csv", 1).stderr
+    )
 
 
 def test_an_export_may_replace_the_model_but_not_a_device_and_keeps_its_format():
@@ -255,6 +269,17 @@ def test_the_demo_learns_within_its_budget():
         ("fit table.onnx blobs.npz -o o.onnx --momentum 0.9", 2, "needs --optimizer sgd"),
         ("fit table.onnx blobs.npz -o o.onnx --shape 1,a", 2, "is not a shape"),
         ("plan table.onnx --memory 10MiB", 1, "MiB"),
+        ("fit table.onnx blobs.npz -o o.onnx --class-weights even", 2, "neither balanced nor"),
+        ("fit table.onnx blobs.npz -o o.onnx --loss mine.py", 1, "as in mine.py:my_loss"),
+        ("fit table.onnx blobs.npz -o o.onnx --loss absent.py:f", 1, "no such file"),
+        ("fit table.onnx blobs.npz -o o.onnx --loss slip.py:f", 1, "slip.py, line 2: NameError"),
+        ("fit table.onnx blobs.npz -o o.onnx --loss mse,box=mse", 1, "each output once"),
+        ("fit table.onnx blobs.npz -o o.onnx --features mfcc", 1, "features is for sound"),
+        ("fit table.onnx blobs.npz -o o.onnx --augment flip", 1, "flip is for images"),
+        ("run table.onnx --text hello", 1, "records no tokenizer"),
+        ("run pictures.onnx photos/red/0.png --features mfcc", 1, "--features is for sounds"),
+        ("run pictures.onnx photos/red/0.png -o mask.png", 1, "a model that was tuned on masks"),
+        ("run table.onnx", 2, "or --text"),
         ("fit table.onnx blobs.npz", 2, "Missing option"),
     ],
 )

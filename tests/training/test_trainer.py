@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_equal
 from shohin.data.inputs import Preprocessing
 from shohin.data.loading import Preparation
 from shohin.data.order import Shuffle
+from shohin.data.sound import Features
 from shohin.errors import InputError, ModelError, UnsupportedError
 from shohin.training.metadata import Answer, Usage
 from shohin.training.optimizers import SGD, Adam
@@ -222,6 +223,17 @@ def test_metadata_of_version_1_stays_readable():
         Usage.from_metadata({"shohin": json.dumps({"version": 3})})
     with pytest.raises(ModelError, match="damaged"):
         Usage.from_metadata({"shohin": text[:30]})
+
+
+def test_metadata_of_version_2_stays_readable():
+    text = (Path(__file__).parent / "stored" / "metadata-2.json").read_text()
+    sound = Features("mfcc", 8000, peak=False, mels=32, coefficients=13, time="last")
+    kind = Answer(("café", "tea"), "cross_entropy", True, "kind", 1)
+    usage = Usage(
+        Preparation(None, sound, "{}", 24, ("a", "b")), (kind, Answer(None, "mse", False, "box"))
+    )
+    assert Usage.from_metadata({"shohin": text, "shohin.tokenizer": "{}"}) == usage
+    assert Usage.from_metadata(usage.as_metadata()) == usage
 
 
 READ_EVERYTHING = """
