@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -300,8 +300,13 @@ class Trainable:
         scores, found = zip(*loss.examine(outputs), strict=True)
         return Graph(graph.inputs, scores), list(found), apart
 
-    def with_contents(self, contents: Mapping[str, Array]) -> Source:
-        """The model with these trained tensors, which are laid out as the store has them."""
+    def with_contents(
+        self, contents: Mapping[str, Array], keep: Callable[[Array], Array] = np.asarray
+    ) -> Source:
+        """The model with these trained tensors, which are laid out as the state has them.
+
+        `keep` is given each merged weight, and may move it out of memory.
+        """
         arrays = {
             name: contents[name]
             .transpose(inverse_order(stored.order))
@@ -312,7 +317,7 @@ class Trainable:
             arrays[name] = arrays[tie.original].transpose(tie.order)
         for name, adapter in self.adapters.items():
             factors = [arrays.pop(each) for each in lora.adapter_names(name)]
-            arrays[name] = adapter.merged(self._start(name), *factors)
+            arrays[name] = keep(adapter.merged(self._start(name), *factors))
         names = {name: lora.adapter_names(name) for name in self._compressed}
         pairs = {name: (arrays.pop(a), arrays.pop(b)) for name, (a, b) in names.items()}
         source = self.source.with_tensors(arrays)
