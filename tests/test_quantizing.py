@@ -103,7 +103,8 @@ def test_an_onnx_network_of_many_parts(opset, tmp_path):
         low = Constant <value = float {0}> ()
         high = Constant <value = float {6}> ()
         c = Clip(b, low, high)
-        d = Conv <group = 16, pads = [1, 1, 1, 1]> (c, depthwise, shift)
+        padded = Pad(c, pads)
+        d = Conv <group = 16> (padded, depthwise, shift)
         e = Mul(d, gain)
         gate = Sigmoid(e)
         f = Mul(e, gate)
@@ -123,6 +124,7 @@ def test_an_onnx_network_of_many_parts(opset, tmp_path):
         variance=1 + sizes,
         depthwise=normal(16, 1, 3, 3, scale=0.3) / sizes[:, None, None, None],
         gain=normal(16, 1, 1),
+        pads=np.array([0, 0, 1, 1] * 2),
         grouped=normal(8, 16, 1, 1, scale=0.3),
         last=normal(32, 4, 2, 2),
     )
@@ -211,6 +213,27 @@ def test_a_tflite_network_of_many_parts(tmp_path):
     operators = LiteRT(path.read_bytes()).interpreter._get_ops_details()
     floats = [each["op_name"] for each in operators if each["result_types"] == [np.float32]]
     assert (floats, report.float_operators) == (["PRELU", "DEQUANTIZE"], {"PRELU": 1})
+
+
+def test_silent_channels_and_tensors_do_not_stop_litert(tmp_path):
+    """Folded normalisation gives a channel that is always zero enormous weights."""
+    graph, first, second = Subgraph(), normal(8, 16), normal(8, 8)
+    first[0], second[:, 0] = 0, [1e9, *[1] * 7]
+
+    def add(kind, inputs, name, **fields):
+        return graph.add(kind, inputs, options(name, **fields), Tensor(shape=(1, 8)))
+
+    def dense(x, weights, shift=0.0):
+        inputs = [x, constant(weights), constant(np.full(8, shift, np.float32))]
+        return add("FULLY_CONNECTED", inputs, "FullyConnected")
+
+    live = dense(dense(fed(normal(1, 16)), first), second)
+    silent = add("ADD", [live, dense(live, 0 * second, -999)], "Add", fusedActivationFunction=1)
+    dense(add("ADD", [live, silent], "Add"), normal(8, 8, seed=1))
+    model, x, path = build(graph), normal(32, 16), tmp_path / "q.tflite"
+    shohin.quantize(model, x, path)
+    for kernels in ("AUTO", "BUILTIN_REF"):
+        assert distance(in_litert(path.read_bytes(), x, kernels), in_litert(model, x)) < 0.06
 
 
 def test_a_published_tflite_model_runs_wholly_on_litert_s_integer_kernels(tmp_path):

@@ -71,6 +71,7 @@ class Step:
     domain: Range = ANY_VALUE  # Clipping the inputs to this changes no result.
     limits: Range = ANY_VALUE  # Of its results.
     is_gate: bool = False  # Below its domain it gives zero, as a sigmoid does.
+    picks: bool = False  # Each result is zero or a value of its own channel, as in a max pool.
     multiplies: bool = False
     fixed_grid: Grid | None = None  # The one that the format prescribes for the result.
 

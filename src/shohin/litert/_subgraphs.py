@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -63,7 +62,7 @@ class LoadedSubgraph:
         self._is_ready = False
         self._contents: dict[int, Array] = {}
         self._models: dict[bool, Model] = {}
-        self._inferred: Callable[[Any], dict[int, Shape]] = lru_cache(16)(self._infer_shapes)
+        self._inferred = lru_cache(16)(self._infer_shapes)
 
     def _is_plain(self, index: int) -> bool:
         return self._graph.tensors[index].type_name not in ("COMPLEX64", "RESOURCE")
@@ -81,7 +80,8 @@ class LoadedSubgraph:
             return self._contents[index].shape
         if self._allocated in (None, tuple(self._stated.values())):
             return stated
-        return self._inferred(self._allocated).get(index, stated)
+        inferred: dict[int, Shape] = self._inferred(self._allocated)
+        return inferred.get(index, stated)
 
     def _infer_shapes(self, shapes: Sequence[Shape]) -> dict[int, Shape]:
         from shohin.formats.tflite.source import FlatBufferSource

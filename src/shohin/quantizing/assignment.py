@@ -59,6 +59,17 @@ class Assignment:
             step.role == Role.LAYER and step in self.integer for step in readers
         )
 
+    def picked_from(self, name: str) -> list[str]:
+        """The tensor, and back from it those that only padding or a max pool reads to make it."""
+        chain = [name]
+        while chain[-1] in self.born_rounded and (step := self.makers[chain[-1]]).picks:
+            (source,) = step.inputs
+            is_private = self.readers[source] == [step] and source not in self.network.outputs
+            if not (is_private and source in self.born_rounded):
+                break
+            chain.append(source)
+        return chain
+
     def _spread(self) -> None:
         rounded_anyway = {step.inputs[0] for step in self.layers}
         for step in self.network.steps:

@@ -27,7 +27,7 @@ _LEAST_GAIN_FOR_A_PRODUCT = 2.0  # And where they need a multiplication of their
 def balancing_factors(assignment: Assignment, measured: Measurements) -> dict[str, Array]:
     """For some tensors, what each channel is multiplied by, in a shape that broadcasts."""
     uses = Counter(step.weights[0].name for step in assignment.layers)
-    found = {}
+    found: dict[str, Array] = {}
     for name in assignment.rounded:
         readers = [step for step in assignment.readers[name] if step in assignment.integer]
         if not readers or any(s.role != Role.LAYER or uses[s.weights[0].name] > 1 for s in readers):
@@ -37,17 +37,16 @@ def balancing_factors(assignment: Assignment, measured: Measurements) -> dict[st
             measured.channels[s].shape != channels.shape for s in readers
         ):
             continue
-        least_gain = _LEAST_GAIN_FOR_A_PRODUCT
+        least_gain, chain = _LEAST_GAIN_FOR_A_PRODUCT, [name]
         if name in assignment.born_rounded:
-            maker = assignment.makers[name]
+            least_gain, chain = _LEAST_GAIN, assignment.picked_from(name)
+            maker = assignment.makers[chain[-1]]
             if not (assignment.only_layers_read(name) and _can_scale(maker, readers[0], channels)):
                 continue
             if uses[maker.weights[0].name] > 1:
                 continue
-            least_gain = _LEAST_GAIN
-        factors = _best_factors(readers, channels, least_gain)
-        if factors is not None:
-            found[name] = factors.astype(np.float32).reshape(channels.shape)
+        if (factors := _best_factors(readers, channels, least_gain)) is not None:
+            found |= dict.fromkeys(chain, factors.astype(np.float32).reshape(channels.shape))
     return found
 
 
@@ -61,7 +60,7 @@ def _can_scale(maker: Step, reader: Step, channels: Channels) -> bool:
 
 
 def _best_factors(readers: Sequence[Step], channels: Channels, least_gain: float) -> Array | None:
-    peaks = np.maximum(-channels.lows, channels.highs).astype(np.float64)
+    peaks = channels.peaks.astype(np.float64)
     smaller, larger = peaks.min(0), peaks.max(0)
     if not smaller.any():
         return None

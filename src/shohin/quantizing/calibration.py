@@ -36,7 +36,7 @@ Callback: TypeAlias = Callable[[dict[str, Any]], object]
 _TAIL_CALLS = 128  # The shapes of the tails need fewer samples than their ends do.
 _COMPARED_CALLS = 64
 _BLAMING_CALLS = range(2, 33)
-_BLAMING_ELEMENTS = 2 * 10**9  # Of activations, over all the runs that look for the blame.
+_BLAMING_ELEMENTS = 4 * 10**8  # Of activations, over all the runs that look for the blame.
 # Ranges that end just where the samples do look this much better on those samples than they are.
 _FLATTERY = 1.1
 _FAR = 0.2  # An error of the outputs that earns a warning.

@@ -12,7 +12,7 @@ from shohin.quantizing.assignment import Assignment
 from shohin.quantizing.measuring import Measurements
 from shohin.specs import Array
 
-_SMALLEST_RANGE = 1e-6  # A tensor of zeros still needs a scale.
+_SMALLEST_RANGE = 1e-12  # Products of two scales must be normal numbers.
 _SPACING = 1 / 64
 _SHARES = (
     np.arange(8, 65) * _SPACING
@@ -27,7 +27,8 @@ def full_ranges(
     ranges = dict(measured.ranges)
     for layer in assignment.layers:
         if (name := layer.inputs[0]) in factors:
-            ranges[name] = measured.channels[layer].extremes(factors[name].reshape(-1))
+            extremes = measured.channels[layer].extremes(factors[name].reshape(-1))
+            ranges |= dict.fromkeys(assignment.picked_from(name), extremes)
     for name, (low, high) in ranges.items():
         least, most = assignment.domain(name)
         ranges[name] = min(max(low, least), 0), max(min(high, most), 0)
@@ -89,7 +90,8 @@ def grids_for(assignment: Assignment, ranges: Mapping[str, Range]) -> dict[str, 
         low, high = min(ranges[name][0] for name in group), max(ranges[name][1] for name in group)
         least, most = assignment.limits(group)
         low, high = max(low, least), min(high, most)
-        scale = max(high - low, _SMALLEST_RANGE) / 255
+        # A tensor that was only ever zero gets an ordinary scale, as kernels refuse extreme ratios.
+        scale = (high - low if high - low > _SMALLEST_RANGE else 1) / 255
         grid = Grid(float(np.float32(scale)), round(-low / scale))
         grids.update(dict.fromkeys(group, assignment.fixed_grids.get(group[0], grid)))
     return grids

@@ -46,6 +46,11 @@ class Channels:
         return np.asarray(self._sums[0] / max(self._rows, 1))
 
     @property
+    def peaks(self) -> Array:
+        """The largest magnitudes, in the even samples and in the odd ones."""
+        return np.asarray(np.maximum(-self.lows, self.highs))
+
+    @property
     def variances(self) -> Array:
         return np.asarray(np.maximum(self._sums[1] / max(self._rows, 1) - self.means**2, 0))
 

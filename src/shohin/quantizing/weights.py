@@ -9,8 +9,11 @@ from shohin.formats.quantizable import Grid, Step, Stored, Weights
 from shohin.specs import Array
 
 _BIAS_ROOM = 2**30  # Half of int32, which leaves the other half for the sum of products.
-_LEAST_RESCALING = 2.0**-30  # LiteRT's kernels refuse to multiply a sum by much less.
+# What a sum may be multiplied by to give the result's levels. LiteRT refuses factors far outside.
+# Weights that need more follow a silent channel: any other input would saturate the result.
+_LEAST_RESCALING, _MOST_RESCALING = 2.0**-30, 2.0**6
 _LEAST_SCALE = 1e-12
+_SILENT_ROOM = 2  # How far the weights of silent channels may pass the others, in case they wake.
 
 
 def by_group(layer: Step, weights: Array, channels: int) -> Array:
@@ -51,7 +54,8 @@ def _scales(weights: Weights, array: Array) -> Array:
 
 
 def _levels(weights: Weights, array: Array, scales: Array) -> Array:
-    return np.asarray(np.rint(array / _along(weights.axis, scales, array.ndim)), np.int8, order="C")
+    steps = np.rint(array / _along(weights.axis, scales, array.ndim))
+    return np.asarray(np.clip(steps, -127, 127), np.int8, order="C")
 
 
 def rounded_table(weights: Weights) -> Stored:
@@ -59,20 +63,31 @@ def rounded_table(weights: Weights) -> Stored:
     return Stored(_levels(weights, weights.array, scales), None, scales)
 
 
-def rounded_layer(layer: Step, floats: Stored, means: Array, x: Grid, y: Grid | None) -> Stored:
-    """`means` are those of the input's channels."""
+def rounded_layer(
+    layer: Step, floats: Stored, means: Array, peaks: Array, x: Grid, y: Grid | None
+) -> Stored:
+    """`means` and `peaks` are those of the input's channels."""
     assert layer.product is not None
     (weights,), bias = layer.weights, floats.bias
     scales = _scales(weights, floats.weights)
-    if bias is not None:
-        scales = np.maximum(scales, np.abs(bias) / np.float32(x.scale * _BIAS_ROOM))
+    if (is_silent := peaks < x.scale / 2).any():
+        # Their weights are often enormous, and would leave no levels for those that matter.
+        grouped = np.abs(by_group(layer, floats.weights, peaks.size)).max(3)
+        heard = np.where(is_silent.reshape(len(grouped), 1, -1), 0, grouped).max(2).reshape(-1)
+        scales = np.where(
+            heard > 0, np.clip(_SILENT_ROOM * heard / 127, _LEAST_SCALE, scales), scales
+        )
     if y is not None:
-        scales = np.maximum(scales, np.float32(_LEAST_RESCALING * y.scale / x.scale))
+        least, most = (each * y.scale / x.scale for each in (_LEAST_RESCALING, _MOST_RESCALING))
+        scales = np.clip(scales, np.float32(least), np.float32(most))
+    if bias is not None:
+        scales = np.maximum(scales, np.abs(bias) / np.float32(x.scale) / _BIAS_ROOM)
     levels = _levels(weights, floats.weights, scales)
     if bias is not None and not layer.product.is_transposed:
         # Rounding shifts each output's mean, most of all after a ReLU. The bias shifts it back.
         errors = floats.weights - levels * _along(weights.axis, scales, levels.ndim)
         grouped = by_group(layer, errors, means.size)
         shifts = np.einsum("goit,gi->go", grouped, means.reshape(len(grouped), -1))
-        bias = (bias + shifts.reshape(-1)).astype(np.float32)
+        room = scales.astype(np.float64) * x.scale * 1.5 * _BIAS_ROOM
+        bias = np.clip(bias + shifts.reshape(-1), -room, room).astype(np.float32)
     return Stored(levels, bias, scales)

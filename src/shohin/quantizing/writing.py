@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from shohin.formats.quantizable import Grid, Role, Step, Stored, Writer
 from shohin.formats.source import Source
 from shohin.quantizing.assignment import Assignment
@@ -47,10 +49,10 @@ class Recipe:
         if step.role != Role.LAYER:
             return [rounded_table(each) for each in step.weights]
         (x,), (y,) = step.inputs, step.outputs
-        means = self.measured.channels[step].means
-        means = means * self.factors[x].reshape(-1) if x in self.factors else means
+        channels, factors = self.measured.channels[step], np.ravel(self.factors.get(x, 1))
+        means, peaks = channels.means * factors, channels.peaks.max(0) * factors
         result = self.grids[y] if y in self.assignment.born_rounded else None
-        return [rounded_layer(step, self._balanced(step), means, self.grids[x], result)]
+        return [rounded_layer(step, self._balanced(step), means, peaks, self.grids[x], result)]
 
     def _add_rounded(
         self, writer: Writer, step: Step, outputs: Sequence[str], rounded: dict[str, str]

@@ -29,7 +29,7 @@ from shohin.specs import Array
 _JOINING = {"Add", "Mul", "Concat"}
 _COMPUTING = {"AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Relu", "Clip"}
 _MOVING = {
-    *("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
+    *("Pad", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
     *("Slice", "Split", "DepthToSpace", "Identity"),
 }
 # The inputs of other operators that hold weights, each with the axis that gets the scales.
@@ -146,14 +146,23 @@ class Finder:
         step = replace(plain, inputs=read[:count], others=read[count:], **self._traits(node))
         if any(self._constant(name) is not None for name in step.inputs) or len(read) < count:
             return plain
-        if (kind in _MOVING and (kind != "MaxPool" or len(outputs) == 1)) or (
-            kind == "Resize" and attributes(node).get("mode", b"nearest") == b"nearest"
-        ):
+        if self._only_moves(node):
             return replace(step, role=Role.MOVING)
         if kind in _JOINING | _COMPUTING:
             step = replace(step, role=Role.COMPUTING)
             return self._with_clamp(step) if kind == "Add" else step
         return step
+
+    def _only_moves(self, node: NodeProto) -> bool:
+        match _kind(node):
+            case "MaxPool":
+                return len(node.output) == 1
+            case "Resize":
+                return bool(attributes(node).get("mode", b"nearest") == b"nearest")
+            case "Pad" if any(node.input[2:3]):  # Only zero is sure to lie on a grid.
+                filling = self._floats(node, 2)
+                return filling is not None and not filling.any()
+        return _kind(node) in _MOVING
 
     def _traits(self, node: NodeProto) -> dict[str, Any]:
         match _kind(node):
@@ -168,6 +177,8 @@ class Finder:
                 return {"domain": TANH_DOMAIN}
             case "Shape":
                 return {"domain": (0, 0)}
+            case "Pad" | "MaxPool":
+                return {"picks": True}
             case "Mul":
                 return {"multiplies": True}
         return dict.fromkeys(("domain", "limits"), self._clamp(node) or ANY_VALUE)

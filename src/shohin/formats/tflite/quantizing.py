@@ -54,6 +54,7 @@ _TRAITS: dict[str, dict[str, Any]] = {
     "LOGISTIC": {"domain": SIGMOID_DOMAIN, "is_gate": True, "fixed_grid": Grid(1 / 256, 0)},
     "TANH": {"domain": TANH_DOMAIN, "fixed_grid": Grid(1 / 128, 128)},
     "MUL": {"multiplies": True},
+    **{kind: {"picks": True} for kind in ("PAD", "MIRROR_PAD", "MAX_POOL_2D")},
     "SHAPE": {"domain": (0, 0)},
 }
 _TABLE_SLOTS = {"GATHER": (0,), "EMBEDDING_LOOKUP": (1,), "BATCH_MATMUL": (0, 1)}
