@@ -108,6 +108,11 @@ def test_a_words_label_goes_to_its_first_token(tmp_path, library, form):
     assert_array_equal(whole(examples).labels, EXPECTED)
 
 
+def test_one_long_text_that_slows_all_is_told(tmp_path, library, caplog):
+    loaded(text_loader(tmp_path), ([*TEXTS * 9, "on " * 98], [*LABELS * 9, "light"]))
+    assert "9 tokens on average, but each is padded to the longest's 100" in caplog.text
+
+
 def test_a_step_takes_text(tmp_path, library):
     source = text_loader(tmp_path)
     tagger = [Output("cross_entropy", (None, 3), 3, 1, ("O", "PER", "PET"))]

@@ -22,6 +22,8 @@ from shohin.data.records import Named, Pair, Records
 from shohin.errors import InputError
 from shohin.specs import Array
 
+_log = logging.getLogger("shohin")
+_LONG, _MOSTLY_PADDING = 64, 5  # In tokens, and in times the mean length.
 _MOST_TOKENS = 512  # Unless the tokenizer or the model says: most encoders have no more positions.
 _LENGTH_STEP = 8  # Lengths are rounded up to this, so that similar data shares a program.
 _PROBES = 32
@@ -148,7 +150,7 @@ class TokenRecords(Records):
         self.class_names = texts.class_names
         self._texts, self.tokenizer, self._tokens = texts, tokenizer, Spool()
         self.tagged = _has_a_label_for_each_word(texts)
-        longest, cut = 1, 0
+        longest, cut, total = 1, 0, 0
         tags: set[str] = set()
         for index in range(len(texts)):
             with texts.naming(index):
@@ -161,10 +163,17 @@ class TokenRecords(Records):
                 tokens = tokenizer.encode(sample)
             self._tokens.append(tokens.rows.tobytes())
             longest, cut = max(longest, tokens.rows.shape[1]), cut + tokens.cut
+            total += tokens.rows.shape[1]
+        if not tokenizer.length and longest > max(_LONG, _MOSTLY_PADDING * total / len(texts)):
+            _log.warning(
+                "the texts of %s have %d tokens on average, but each is padded to the longest's "
+                "%d; a shorter shape for the inputs cuts the long ones, and trains faster",
+                *(self.name, total / len(texts), longest),
+            )
         if self.tagged:
             self.class_names = names_among(tags)
         if cut:
-            logging.getLogger("shohin").warning(
+            _log.warning(
                 "cut %d text(s) of %s to %d tokens; the input's shape sets that limit",
                 *(cut, self.name, longest),
             )
