@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -144,8 +145,10 @@ def _x86_features() -> frozenset[str]:
     return frozenset({"sse2", *(name for name, flag in _X86_FLAGS.items() if flag in flags)})
 
 
-def _arm_features() -> frozenset[str]:
-    read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+def arm_features(read: Callable[[int], int] | None = None) -> frozenset[str]:
+    """`read` gives an entry of the auxiliary vector: by default, this process's."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)
+    read = read or prototype(("getauxval", ctypes.CDLL(None)))
     found = (name for name, (entry, bit) in ARM_CAPABILITIES.items() if read(entry) >> bit & 1)
     return frozenset({"neon", *found})
 
@@ -175,7 +178,7 @@ def _host_target(wanted: str) -> Target:
         raise UnsupportedError(
             f"Shohin needs Linux on x86_64 or aarch64, not {platform.system()} on {architecture}"
         )
-    features = _x86_features() if architecture == "x86_64" else _arm_features()
+    features = _x86_features() if architecture == "x86_64" else arm_features()
     usable = {
         name: target
         for name, target in TARGETS.items()
