@@ -157,3 +157,16 @@ sys.exit(bool(os.wait()[1]))
 @pytest.mark.parametrize("importing", ["shohin.model", "onnx"])
 def test_a_fork_during_the_first_compile_can_compile_too(path, importing):
     assert subprocess.run([sys.executable, "-c", FORKING, path, importing]).returncode == 0
+
+
+def test_another_users_files_are_not_trusted(path, monkeypatch):
+    cache.save_entry("key", b"code")
+    shelf, real = cache.cache_folder(), os.fstat
+    for owner, loaded in ((0, b"code"), (os.geteuid() + 1, None)):
+
+        def owned(descriptor, owner=owner):
+            fields = list(real(descriptor))
+            return os.stat_result([*fields[:4], owner, *fields[5:]])
+
+        monkeypatch.setattr(os, "fstat", owned)
+        assert cache.load_entry("key", shelf) == loaded

@@ -131,6 +131,8 @@ def test_a_cache_for_arm_serves_an_arm_processor_and_no_other(tmp_path, monkeypa
         Program(tmp_path, "aarch64", "cortex-a53").infer([X[:1]], expected)[0], expected[0]
     )
     assert job.threads == 4
+    command("prepare", model, "--cpu", "cortex-a76", "-o", tmp_path / "cache")
+    assert [len(found("aarch64-linux", cpu)) for cpu in ("cortex-a53", "cortex-a76")] == [1, 2]
 
 
 def test_a_changed_companion_is_another_model(tmp_path):
@@ -178,3 +180,29 @@ def test_a_folder_that_cannot_be_synced_still_takes_checkpoints(tmp_path, monkey
     monkeypatch.setattr(os, "fsync", fsync)
     trainer = shohin.Trainer(write_model(tmp_path / "net.onnx"), state=tmp_path / "state")
     assert trainer.fit((X, Y), 1).finished and list(tmp_path.glob("state/checkpoint-*"))
+
+
+def test_a_checkpoint_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(
+        os, "fsync", lambda file: synced.append(os.readlink(f"/proc/self/fd/{file}"))
+    )
+    shohin.Trainer(write_model(tmp_path / "net.onnx"), state=tmp_path / "state").save()
+    assert [os.path.basename(each) for each in synced] == [
+        "checkpoint-000001.safetensors.partial",
+        "state",
+    ]
+
+
+def test_a_cache_for_fewer_threads_serves_only_where_there_is_no_llvm(
+    tmp_path, monkeypatch, caplog
+):
+    model = write_model(tmp_path / "net.onnx")
+    command("prepare", model, "--threads", 1, "-o", tmp_path / "cache")
+    monkeypatch.setenv("SHOHIN_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "llvmlite", None)
+        expected = shohin.load(model, threads=3).run(X[:1])
+    assert "prepared with --threads 1" in caplog.text and not list(tmp_path.glob("cache/user-*/*"))
+    assert_close(shohin.load(model, threads=3).run(X[:1])["output"], expected["output"])
+    assert list(tmp_path.glob("cache/user-*/*"))

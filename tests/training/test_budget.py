@@ -157,3 +157,15 @@ def test_sizes():
     for wrong in ("lots", "-1MiB", 0, "12 parsecs"):
         with pytest.raises(shohin.InputError, match="128MiB"):
             parse_size(wrong)
+
+
+def test_a_cached_way_is_passed_over_once_the_process_has_outgrown_it(monkeypatch):
+    def plan(resident):
+        monkeypatch.setattr("shohin.runtime.memory.resident", lambda: resident * MEBIBYTE)
+        trainer = shohin.Trainer(networks.classifier(side=64, depth=3), memory="100MiB")
+        session_of(trainer).model.isolated = False
+        return trainer.plan
+
+    roomy = plan(10)
+    crowded = plan(100 - 4 - roomy.arena // 2 // MEBIBYTE)
+    assert crowded.arena < roomy.arena and crowded.peak <= 100 * MEBIBYTE

@@ -15,6 +15,8 @@ from numpy.testing import assert_equal
 
 import shohin
 from shohin import AdamW, CheckpointError, ModelError, Trainer
+from shohin.training.metadata import Usage
+from shohin.training.trainer import session_of
 from tests.support import assert_close
 from tests.training.support import blobs, write_model
 
@@ -205,3 +207,38 @@ def test_checkpoints_of_the_first_release_resume(tmp_path, name, options, valida
     assert [epoch.loss for epoch in history.epochs] == pytest.approx(expected["losses"], rel=1e-4)
     sums = {name: np.abs(array).sum() for name, array in trainer.weights().items()}
     assert sums == pytest.approx(expected["weights"], rel=1e-4)
+
+
+def test_a_checkpoint_is_no_adapter(model, opened, tmp_path):
+    opened().save()
+    with pytest.raises(ModelError, match="it is a shohin-checkpoint, not a shohin-adapter"):
+        shohin.load(model, adapter=next(tmp_path.glob("state/checkpoint-*")))
+
+
+def test_the_tensors_of_a_stored_state_do_not_reach_a_new_run_by_way_of_the_cache(model):
+    resumed = Trainer(model)
+    session_of(resumed).restart({"head.bias": (0,)})
+    resumed.step(X[:8], Y[:8])
+    fresh = Trainer(model)
+    fresh.step(X[:8], Y[:8])
+    assert (len(resumed.weights()), len(fresh.weights())) == (1, 4)
+
+
+def test_a_short_batch_is_not_spoilt_by_what_came_before(model):
+    trainer = Trainer(model)
+    trainer.gradients(X[:8], Y[:8])
+    executable = session_of(trainer).executable(session_of(trainer).main.bundle, "step")
+    executable.inputs[0][...] = np.nan
+    assert trainer.step(X[:3], Y[:3]) == Trainer(model).step(X[:3], Y[:3])
+
+
+def test_files_of_each_stored_version_open(tmp_path):
+    """A state of steps, an adapter and an export's metadata, with the output that they gave."""
+    stored = Path(__file__).parent / "stored"
+    model, x = RELEASED / "net.onnx", released_data(1, 0)[0]
+    expected = json.loads((stored / "adapter-1.json").read_text())
+    adapted = shohin.load(model, adapter=stored / "adapter-1.safetensors")
+    state = shutil.copytree(stored / "state-1-steps", tmp_path / "state")
+    for each in (adapted, Trainer(model, train="lora:2", state=state)):
+        np.testing.assert_allclose(each.run(x)["output"], expected, rtol=1e-4)
+    assert Usage.from_metadata(adapted.metadata).class_names == ("ant", "bee", "cat", "dog")

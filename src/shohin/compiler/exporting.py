@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from shohin.compiler.assembly import SaveWeights, raw_bytes
+from shohin.compiler.assembly import SaveWeights
 from shohin.compiler.bundles import Pattern
 from shohin.compiler.jobs import Export, FindPattern
 from shohin.compiler.trainable import Trainable
 from shohin.formats.files import map_file, release_mapped_files
 from shohin.replacing import destination, exporting_to
 from shohin.runtime.cache import cache_folder
-from shohin.runtime.memory import PIECE, Pages
+from shohin.runtime.memory import PIECE, Pages, pieces_of
 from shohin.specs import Array
 
 if TYPE_CHECKING:
@@ -62,6 +62,15 @@ def export(model: Trainable, job: Export) -> None:
         write_trained(model, contents, Path(job.path), job.metadata)
 
 
+def _aside(array: Array) -> Array:
+    """A merged weight waits in a file, as a state does, until the writer comes to it."""
+    with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".part") as file:
+        file.writelines(pieces_of(array))
+        file.flush()
+        release_mapped_files()
+        return np.frombuffer(map_file(Path(file.name)).contents, array.dtype).reshape(array.shape)
+
+
 def write_trained(
     model: Trainable,
     contents: Mapping[str, Array],
@@ -69,7 +78,7 @@ def write_trained(
     metadata: Mapping[str, str],
 ) -> list[str]:
     """Gives the suffixes of the files."""
-    source, suffixes = model.with_contents(contents), []
+    source, suffixes = model.with_contents(contents, _aside), []
     with exporting_to(path) as open_file:
 
         def opened(suffix: str) -> BinaryIO:
@@ -102,11 +111,14 @@ def _first_difference(files: list[Array], start: int) -> int:
 
 
 def _holds(file: Array, start: int, probe: Array) -> bool:
-    def starts_with(part: Array) -> bool:
-        wanted = np.asarray(raw_bytes(part))
-        return np.array_equal(file[start : start + len(wanted)], wanted)
-
-    return starts_with(np.asarray(probe.flat[:4])) and starts_with(probe)
+    if file[start : start + probe.itemsize].tobytes() != probe.flat[:1].tobytes():
+        return False
+    for piece in pieces_of(probe):
+        if not np.array_equal(file[start : start + len(piece)], piece):
+            return False
+        start += len(piece)
+        release_mapped_files()
+    return True
 
 
 def _pieces(
@@ -130,6 +142,11 @@ def _pieces(
 
 
 def find_pattern(model: Trainable, job: FindPattern, save: SaveWeights) -> Pattern:
+    if any(
+        name not in model.source.parameters and not each.is_statistic
+        for name, each in model.tensors.items()
+    ):
+        return Pattern()  # Such as LoRA's factors.
     tensors = {name: stored for name, stored in model.tensors.items() if stored.array.size}
     probes = [
         {

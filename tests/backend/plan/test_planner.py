@@ -95,3 +95,14 @@ def test_the_arena_is_near_its_lower_bound():
     arena = plan_graph(residual_graph(), Machine(host_target(), 2)).arena
     sizes = arena.alternatives()
     assert sizes["lower_bound"] <= arena.size <= sizes["lower_bound"] * 1.1 < sizes["bump"]
+
+
+def test_the_checker_finds_a_product_that_is_written_over_its_operand():
+    x = ops.argument((8, 8), np.float32)
+    graph = Graph((x,), (ops.matmul(x, ops.constant(FILTERS[0, 0])),))
+    planned = plan_graph(graph, Machine(host_target(), 1))
+    arena = planned.arena
+    ends = [arena.homes[each] for each in (*planned.schedule.inputs, *planned.schedule.outputs)]
+    together = replace(arena, offsets=arena.offsets | dict.fromkeys(ends, arena.size))
+    with pytest.raises(checker.PlanError, match="one of its own operands"):
+        checker.check(planned.schedule, together.address, 2 * arena.size)
