@@ -22,6 +22,7 @@ from shohin.ir.graphs import Graph
 from shohin.ir.staging import Settling
 from shohin.specs import Shape
 from shohin.transforms.batching import keeps_samples_apart
+from shohin.transforms.stored import activation_bytes
 
 LARGEST_TENSOR = 16 << 20  # Bytes: about half of a large last-level cache.
 _LARGE_WEIGHT = 4096  # Elements. With a smaller one, the kernel for one row gains nothing.
@@ -114,7 +115,7 @@ def most_samples(graph: Graph) -> int:
         return 0
     if any(isinstance(node.operation, Measured | Iota) for node in _all_nodes(graph)):
         return 0  # The size of the batch, or a place in it, may be used as a number.
-    sizes = [node.outputs[0].type.bytes for node in graph.nodes if node.inputs]
+    sizes = activation_bytes(graph)
     shares = [extents.exactly(size, batch) for size in sizes if extents.is_free(size)]
     plain = [share for share in shares if share is not None and not extents.is_free(share)]
     try:

@@ -30,6 +30,7 @@ from shohin.runtime.program import Program, Role
 from shohin.sizes import MEBIBYTE, format_size
 from shohin.specs import Array, Shape, dtype_named
 from shohin.transforms.batching import in_parts, is_same_for_fewer, keeps_samples_apart
+from shohin.transforms.stored import activation_bytes
 
 _TRIED_SIZES = (2, 224), (1, 224), (2, 32), (1, 16000)  # Of a first axis, and of the others.
 _MOST_COMPUTED = 256
@@ -221,7 +222,7 @@ def inference_bundle(
 def _in_micro_batches(source: Source, graph: Graph) -> Graph:
     """A large batch runs in parts whose tensors stay in the cache, if that changes nothing."""
     size = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].shape else 1
-    largest = max((node.outputs[0].type.bytes for node in graph.nodes if node.inputs), default=0)
+    largest = max(activation_bytes(graph), default=0)
     fitting = max(size * free.LARGEST_TENSOR // max(largest, 1), 1)
     if fitting >= size or not keeps_samples_apart(graph, size):
         return graph
