@@ -143,6 +143,14 @@ def test_winograd_is_exact_at_the_extremes(seed, name, tmp_path):
     assert planned_steps(layer, [x], NAMED["x86-64-v3"])[-1].kernel.order == 4
 
 
+@pytest.mark.parametrize("zero", [0, 9])
+def test_taps_in_the_padding_are_skipped_only_where_it_is_zero(zero):
+    random, window = np.random.default_rng(0), ops.window([3, 7], [3, 3], padding=[(3, 1), (1, 1)])
+    weights = ops.constant(random.integers(-128, 128, (3, 3, 128, 20)), "i2")
+    x = random_bytes(random, (2, 3, 7, 128), HOST.byte_products or "u1")
+    check_exact(lambda x: [ops.conv(ops.cast(x, "i2") - zero, weights, window)], [x], "host", None)
+
+
 def test_sums_too_large_for_winograd_stay_direct():
     window, weights = ops.window([24, 24], [3, 3]), np.full((3, 3, 128, 64), 127, "i2")
     x = np.full((1, 24, 24, 128), 255, "u1")

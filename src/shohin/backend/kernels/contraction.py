@@ -34,6 +34,7 @@ from shohin.ir.window import Window
 from shohin.specs import DType
 
 _UNROLLED_COST = 9  # A dearer epilogue runs in a loop, which keeps the code small.
+_DEEP = 128  # Channels: enough that a tap's products dwarf a branch that is guessed wrong.
 _FEW_TILES = 48  # With fewer, the first reading of a panel is a large part of its time.
 _PREFETCHING_TILES = 8  # Of a free number: those that share the prefetching.
 _ANY_ROWS = 5040  # Which every height divides.
@@ -289,6 +290,7 @@ class ConvKernel(_Contraction):
     window: Window
     transposed: bool
     strides: tuple[int, ...]  # Of a's images and spatial axes. Its channels are contiguous.
+    pads_with_zeros: bool = True
 
     @property
     def dtypes(self) -> list[DType]:
@@ -298,6 +300,11 @@ class ConvKernel(_Contraction):
     def _is_plain(self) -> bool:
         """Whether every tap is inside for every row, so that none need be listed."""
         return not self.transposed and not any(axis.is_padded for axis in self.window.axes)
+
+    @property
+    def _skips_taps(self) -> bool:
+        """Whether to leave out a tap that is padding for a whole tile, as in small images."""
+        return self.pads_with_zeros and self.depth >= _DEEP
 
     @property
     def _steps(self) -> list[int]:
@@ -384,15 +391,18 @@ class ConvKernel(_Contraction):
             with code.when(reaches):
                 entry = table + count.value * (self._height + 1)
                 offset = dot(shifts, self.strides[1:])
+                counts = code.literal(not self._skips_taps, np.bool_)
                 for row, corner in enumerate(corners):
-                    address = origins[row] + offset
+                    inside = code.literal(True, np.bool_)
                     for axis in checked:
-                        inside = code.index(corner[axis] + shifts[axis]).within(extents[axis])
-                        address = address.if_else(inside, pointers[2] + group * self.depth)
+                        inside &= code.index(corner[axis] + shifts[axis]).within(extents[axis])
+                    padding = pointers[2] + group * self.depth
+                    address = (origins[row] + offset).if_else(inside, padding)
+                    counts |= inside
                     (entry + row).store_pointer(address)
                 (entry + self._height).store(tap)
-                count.value += 1
-        return count.value if self._phases > 1 else self.window.tap_count
+                count.value += counts.convert(INDEX)
+        return count.value if self._phases > 1 or self._skips_taps else self.window.tap_count
 
     def _tap_shifts(
         self, code: Function, tap: list[Index], phases: list[Index]
@@ -427,4 +437,4 @@ class ConvKernel(_Contraction):
             addresses = [
                 (entry + row).load_pointer(pointers[0].dtype) for row in range(self._height)
             ]
-            yield addresses, 1, (entry + self._height).load() if self._phases > 1 else number
+            yield addresses, 1, (entry + self._height).load()

@@ -121,6 +121,7 @@ class PackedConv(Launch):
             groups=self.groups,
             window=self.window,
             transposed=self.transposed,
+            pads_with_zeros=not fill or (fill[0].array is not None and not fill[0].array.any()),
             strides=strides,
         )
         padding = operands.dense(fill[0]) if fill else _zeros(self.depth * self.groups, x.dtype)
