@@ -119,7 +119,7 @@ def _follow(node: Node, known: dict[Value, int], size: int) -> list[int]:
             # Another operand that differs along the axis tells samples apart.
             if operation.result_axis(node, position, axis) == target and not _is_alike(value, axis):
                 raise _Mixes
-    return [step * math.prod(node.outputs[0].shape[target + 1 :])]
+    return [step * math.prod(value.shape[target + 1 :]) for value in node.outputs]
 
 
 def _follow_scan(node: Node, scan: Scan, known: dict[Value, int], size: int) -> list[int]:
