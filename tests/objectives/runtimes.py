@@ -7,14 +7,14 @@ from ai_edge_litert.interpreter import Interpreter
 from tests.formats.openvino.support import SETTINGS, core, oracle
 
 
-def saved_as_ir(path):
+def saved_as_ir(path, half=False):
     from openvino import _offline_transformations as passes
 
     model = core().read_model(path)
     # As its converter and its quantiser leave a model.
     passes.apply_moc_transformations(model, cf=False)
     passes.compress_quantize_weights_transformation(model)
-    oracle().save_model(model, path.with_suffix(".xml"), compress_to_fp16=False)
+    oracle().save_model(model, path.with_suffix(".xml"), compress_to_fp16=half)
     return path.with_suffix(".xml")
 
 

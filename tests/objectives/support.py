@@ -28,10 +28,10 @@ def stored_in(path):
     }
 
 
-def tensor(array):
-    return (
-        {k: tensor(v) for k, v in array.items()} if isinstance(array, dict) else torch.tensor(array)
-    )
+def tensor(arrays):
+    if isinstance(arrays, dict):
+        return {name: tensor(each) for name, each in arrays.items()}
+    return list(map(tensor, arrays)) if isinstance(arrays, list) else torch.tensor(arrays)
 
 
 def check(trainer, x, y, weights, reference, tolerance=1e-4):

@@ -106,3 +106,16 @@ def test_known_classes_keep_their_rows(given, options, expected, tmp_path):
     for name, column in zip(expected, found.T, strict=True):
         kept = [each for each in old if np.allclose(column, old[each], atol=1e-6)]
         assert kept == [name] * (name in old)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".xml"])
+def test_a_last_transposed_convolution_takes_other_classes(suffix, tmp_path):
+    text = """(float[N,3,6,6] x) => (float[N,3,12,12] y) {
+        y = ConvTranspose <strides = [2, 2]> (x, w, b) }"""
+    path = saved(model_of(text, w=normal(3, 3, 2, 2), b=normal(3)), suffix, tmp_path)
+    trainer = shohin.Trainer(path, classes=5)
+    trainer.step(PICTURES, classes(5, 6, 12, 12))
+    trainer.export(tuned := tmp_path / f"tuned{suffix}")
+    (expected,) = trainer.run(PICTURES).values()
+    assert expected.shape == (6, 5, 12, 12)
+    np.testing.assert_allclose(run_elsewhere(tuned, PICTURES), expected, atol=1e-5)

@@ -10,6 +10,7 @@ import shohin
 from shohin import ops
 from shohin.ir.graphs import Graph, interpret
 from shohin.ops.endings import class_axis, ending_of
+from shohin.ops.normalization import layer_norm
 from shohin.ops.quantization import whole_steps
 from shohin.transforms.autodiff.modes import respelled
 from tests.objectives.support import check, classes, model_of, normal, stored_in
@@ -44,6 +45,8 @@ def spelled(z, axis=2):
         (lambda z: ops.tanh(z / 2) * 0.5 + 0.5, "", True),
         (ops.hard_sigmoid, "", True),
         (ops.swish, "", False),
+        (lambda z: ops.relu(z) / ops.reduce_sum(ops.relu(z), 2, keep=True), "", True),
+        (lambda z: layer_norm(z, [2], 1e-5), "", False),
         (ops.tanh, "", False),
         (lambda z: ops.sigmoid(z) * 2, "", False),
         (lambda z: ops.log(ops.softmax(z)), "", False),

@@ -58,7 +58,9 @@ class Trainable:
         self.task, self.warnings = task, list[str]()
         # A stored state decides what trains, in case this release would choose otherwise.
         self._fixed = fixed = dict(layouts or {})
-        self._named = {*fixed, *map(lora.adapted_name, fixed)} or {*layers.patterns_of(task.train)}
+        self._named = {*fixed, *map(lora.adapted_name, fixed)} or layers.named(
+            task.train, source.parameters, source.buffers
+        )
         self._random = np.random.default_rng(task.seed)
         deployed = source.out_of_training_mode()
         if deployed is not source:
@@ -149,7 +151,9 @@ class Trainable:
     def _choose(self) -> set[str]:
         parameters, graph = self.source.parameters, self._graph
         picked = set(self._fixed) or {
-            *layers.select(self.task.train, self._scored(), self._layers, parameters),
+            *layers.select(
+                self.task.train, self._scored(), self._layers, parameters, self.source.buffers
+            ),
             *self.head,
         }
         unasked = picked - self._named

@@ -7,6 +7,7 @@ compiler and into the cache's key.
 from __future__ import annotations
 
 import hashlib
+import importlib
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ class Function(Loss):
 
     @staticmethod
     def of(function: Callable[[Any, Any], Any]) -> Function:
+        # Tracing takes memory, which a budget must find taken when it measures the process.
+        importlib.import_module("shohin.ops.tracing.indexing")
         return Function(
             f"function:{getattr(function, '__name__', type(function).__name__)}", function
         )

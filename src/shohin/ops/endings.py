@@ -6,9 +6,8 @@ A loss must know whether the output is scores or probabilities, and which axis h
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from shohin.errors import InputError
 from shohin.ir.composites import Dropout, Softmax
 from shohin.ir.contraction import Conv, ConvTranspose, Matmul
 from shohin.ir.control import If, Scan, While
-from shohin.ir.core import AlongAxis, Input, Node, Value, Variable, apply
+from shohin.ir.core import AlongAxis, Input, Node, Value, Variable, apply, without_repeats
 from shohin.ir.dtypes import is_float
 from shohin.ir.elementwise import Cast, Elementwise, Map
 from shohin.ir.graphs import Graph, ancestors, interpret, replay
@@ -124,7 +123,7 @@ def ending_of(output: Value) -> Ending:
         # Rounding to bytes, or clipping short of 0 and 1, leaves them the same probabilities.
         same = not _changes_numbers(output, found)
         if not same:
-            given = {each: _probe(each, random.random) for each in found}
+            given = {each: _probe(each, random.random(97)) for each in found}
             same = np.allclose(_tried(output, given), _tried(picked, given), 0, _LEEWAY)
         if same:
             scores = replay(ancestors([picked], found.__contains__), dict(found))[picked]
@@ -138,31 +137,51 @@ def _may_squash(node: Node, flowing: set[Value]) -> bool:
     return isinstance(node.operation, Softmax) or node.operation in _SQUASHING
 
 
-def _probe(like: Value, numbers: Callable[[int], Array]) -> Array:
-    """Numbers that differ along every axis. They are a view of a few, and so take no room."""
-    pool = numbers(sum(like.shape) + 1).astype(like.dtype)
-    return np.lib.stride_tricks.as_strided(pool, like.shape, pool.strides * like.rank)
+def _probe(like: Value, pool: Array) -> Array:
+    """A view of a few numbers, which takes no room. If they are several, every axis varies."""
+    pool = np.resize(pool, sum(like.shape) + 1 if pool.size > 1 else 1).astype(like.dtype)
+    step = pool.itemsize * (pool.size > 1)
+    return np.lib.stride_tricks.as_strided(pool, like.shape, (step,) * like.rank)
+
+
+def _squashed_values(output: Value, flowing: set[Value]) -> list[Value] | None:
+    """What the output is squashed from. None if a layer reaches it with nothing to bound it."""
+    found, pending, seen = {}, [(output, False)], set()
+    while pending:
+        if (state := pending.pop()) in seen:
+            continue
+        seen.add(state)
+        value, squashed = state
+        data = [each for each in dict.fromkeys(value.node.inputs) if each in flowing]
+        if is_layer(value.node) and not squashed:
+            return None
+        if is_layer(value.node) or not data or (squashed and len(data) > 1):
+            found[value] = squashed
+        else:
+            pending += [(each, squashed or _may_squash(value.node, flowing)) for each in data]
+    return list(found) if any(found.values()) else None
 
 
 def _stays_in_unit_range(output: Value, flowing: set[Value], random: np.random.Generator) -> bool:
     """Whether the tail gives numbers from 0 to 1, whatever the last layers give it."""
-
-    def is_start(value: Value) -> bool:
-        return value in flowing and (is_layer(value.node) or not value.node.inputs)
-
-    tail = [node for node in ancestors([output], is_start) if node.outputs[0] in flowing]
-    if not any(_may_squash(node, flowing) for node in tail):
+    if (starts := _squashed_values(output, flowing)) is None:
         return False
-    starts = dict.fromkeys(value for node in tail for value in node.inputs if is_start(value))
-    # One number could be lucky, so a small output is tried again and again.
-    for attempt in range(max(64 // output.size, 2)):
-        spread = partial(random.normal, 0, (8, 1000)[attempt % 2])
+    # One number throughout costs no memory, and shows most tails up. A small output could be
+    # lucky with varied ones, so it is tried again and again.
+    trials = [
+        (1000.0, 0.0),
+        (-1000.0, 0.0),
+        *[(0.0, 8.0), (0.0, 1000.0)] * max(32 // output.size, 1),
+    ]
+    for mean, spread in trials:
         given = {
-            each: _probe(each, spread if is_float(each.dtype) or each.node.inputs else np.ones)
+            each: _probe(each, random.normal(mean, spread, 97 if spread else 1))
+            if each.node.inputs
+            else _probe(each, np.ones(1))  # The model's own input, such as a mask.
             for each in starts
         }
         try:
-            result = _tried(output, given).astype(np.float32)
+            result = without_repeats(_tried(output, given)).astype(np.float32)
         except InputError:  # An index that came from the data.
             return False
         if np.any((result < -_LEEWAY) | (result > 1 + _LEEWAY)):
@@ -234,4 +253,6 @@ def class_axis(output: Value) -> tuple[int | None, bool]:
         # With no axis left for the channel, one long axis may be places to choose between.
         if (axis or start.shape[along] == 1) and (len(long_axes) != 1 or output.rank > 2):
             return None, True
-    return (long_axes[-1] if long_axes else None), len(long_axes) < 2
+    if not long_axes or (output.rank == 3 and output.shape[-1] == 1):  # A score for each anchor.
+        return None, True
+    return long_axes[-1], len(long_axes) == 1

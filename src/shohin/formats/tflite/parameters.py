@@ -33,7 +33,8 @@ def parameter_uses(
             tensor, operand = subgraph.tensors[index], subgraph.tensors[used]
             definition = OPERATORS[operator.kind]
             counts = scalars or tensor.size > 1 or position in definition.weights
-            if counts and _is_weight(definition, position, tensor, operand):
+            divides = scalars and operator.kind == "DIV" and is_float(tensor.dtype)
+            if divides or (counts and _is_weight(definition, position, tensor, operand)):
                 yield tensor
 
 
@@ -46,7 +47,7 @@ def _is_weight(definition: Definition, position: int, stored: Tensor, unpacked: 
 
 
 def parameter_tensors(model: Model, scalars: bool = False) -> dict[str, Tensor]:
-    """A scalar operand is mostly a literal number in a formula, so it counts only if asked for."""
+    """Scalars and divisors are mostly literal numbers in a formula, so they count only if asked."""
     subgraphs = [model.subgraphs[number] for number in model.reachable()]
     return {
         tensor.name: tensor

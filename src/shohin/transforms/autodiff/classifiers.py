@@ -10,7 +10,7 @@ import numpy as np
 
 from shohin.errors import UnsupportedError
 from shohin.ir.composites import BatchNorm, Softmax
-from shohin.ir.contraction import Conv, Matmul
+from shohin.ir.contraction import Conv, ConvTranspose, Matmul
 from shohin.ir.core import Node, Value
 from shohin.ir.elementwise import Map, Select
 from shohin.ir.graphs import Graph, ancestors
@@ -72,8 +72,8 @@ def find_classifier(graph: Graph, layers: Sequence[Layer]) -> Classifier:
     """That of the graph's first output."""
     output, variables = graph.outputs[0], variables_of(graph)
     head = head_of(Graph(graph.inputs, (output,)), layers)
-    first = head[0] if head and isinstance(head[0].node.operation, Conv | Matmul) else None
-    if first is None or len(first.weights) > 1:
+    first = head[0] if head and head[0].contracts else None
+    if first is None or len(first.weights) > 1 or getattr(first.node.operation, "groups", 1) > 1:
         _refuse_fixed_layer(output, after=-1)
         raise UnsupportedError(
             "the model does not end in a dense layer or a convolution: add one with add_head=True"
@@ -82,7 +82,7 @@ def find_classifier(graph: Graph, layers: Sequence[Layer]) -> Classifier:
     weight = variables[name]
     position = int(node.inputs[0] in flowing_values(graph.nodes))
     operand = node.inputs[position]
-    along = operand.rank - 2 + position
+    along = operand.rank - 2 + position - isinstance(node.operation, ConvTranspose)
     classes = operand.shape[along]
     if classes not in output.shape:  # If it is, what follows may be a mere resize.
         _refuse_fixed_layer(output, after=node.serial)

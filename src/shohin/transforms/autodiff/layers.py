@@ -208,8 +208,23 @@ def patterns_of(train: str | Sequence[str]) -> Sequence[str]:
     return [train] if isinstance(train, str) else train
 
 
+def named(
+    train: str | Sequence[str], parameters: Collection[str], buffers: Collection[str]
+) -> set[str]:
+    """What `train` asks for by name. A glob that fits no parameter may be meant for buffers."""
+    found = set(patterns_of(train))
+    for pattern in patterns_of(train):
+        if buffers and not any(fnmatchcase(name, pattern) for name in parameters):
+            found.update(name for name in buffers if fnmatchcase(name, pattern))
+    return found
+
+
 def select(
-    train: str | Sequence[str], graph: Graph, layers: Sequence[Layer], names: Collection[str]
+    train: str | Sequence[str],
+    graph: Graph,
+    layers: Sequence[Layer],
+    names: Collection[str],
+    buffers: Collection[str],
 ) -> list[str]:
     """The parameters that `train` picks, in the file's order."""
     if train == "all":
@@ -231,7 +246,10 @@ def select(
                 [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
             )
             if not matches:
-                close = difflib.get_close_matches(pattern, names, 3, 0.4) or list(names)[-3:]
+                close = (
+                    difflib.get_close_matches(pattern, [*names, *buffers], 3, 0.4)
+                    or list(names)[-3:]
+                )
                 raise InputError(
                     f"train={pattern!r} matches no parameter: expected all, head, last:N, bias, "
                     f"lora:RANK or globs of names such as {', '.join(map(repr, close))}"

@@ -148,7 +148,8 @@ def spread_out(name: str, weights: Array, step: Array | None) -> Array:
     """
     if step is None:
         return weights
-    offsets = np.random.default_rng(zlib.crc32(name.encode())).random(weights.shape, np.float32)
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    offsets: Array = np.asarray(random.random(weights.shape, np.float32))
     offsets -= 0.5
     offsets *= step * (2 * _SPREAD)
     offsets += weights
