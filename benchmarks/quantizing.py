@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnxruntime import quantization
 from PIL import Image
@@ -63,7 +64,11 @@ class Reader(quantization.CalibrationDataReader):
 
 
 def by_onnx_runtime(model, inputs, path):
-    quantization.quant_pre_process(model, path, skip_symbolic_shape=True)
+    proto = onnx.load(model)
+    if proto.opset_import[0].version < 13:  # It writes scales for each channel regardless.
+        proto = onnx.version_converter.convert_version(proto, 13)
+        proto.ir_version = max(proto.ir_version, 7)
+    quantization.quant_pre_process(proto, path, skip_symbolic_shape=True)
     quantization.quantize_static(
         path,
         path,

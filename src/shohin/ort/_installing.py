@@ -28,11 +28,7 @@ class _Finder:
         self._version = version
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        package, _, rest = name.partition(".")
-        if package == _NAME and rest in ("quantization", "transformers", "tools", "datasets"):
-            raise ModuleNotFoundError(
-                f"{name} is not a part of Shohin: install onnxruntime to use it", name=name
-            )
+        """It finds no module, but all finders are asked."""
 
     def find_distributions(self, context: Any) -> list[Any]:
         from importlib.metadata import Distribution
