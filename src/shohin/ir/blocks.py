@@ -15,9 +15,9 @@ import numpy as np
 
 from shohin.ir.block_formats import BlockMatrix
 from shohin.ir.composites import Composite
-from shohin.ir.core import Node, Primitive, TensorType, Value, apply, apply_many, constant
-from shohin.ir.dtypes import FLOAT32, INT64
-from shohin.ir.elementwise import cast, elementwise, exp, log
+from shohin.ir.core import Node, Primitive, TensorType, Value, apply, apply_many
+from shohin.ir.dtypes import FLOAT32, INT32, INT64
+from shohin.ir.elementwise import cast, elementwise, exp, iota, log, where
 from shohin.ir.indexing import check_index
 from shohin.ir.movement import reshape
 from shohin.ir.reduction import reduce_max, reduce_sum
@@ -84,11 +84,13 @@ class BlockRows(Primitive):
 
 
 @dataclass(frozen=True)
-class BlockLogTotal(Composite):
-    """For x [m, depth] and its logits: log(sum(exp(logits))) as [m, 1], and that one's gradient.
+class BlockCrossEntropy(Composite):
+    """For x [m, depth] and labels [m]: the losses under x's logits as [m, 1], and their gradient.
 
     Both come from one pass over slices of the matrix, with a running softmax. Where the gradient
-    is not used, its half of the work is dead code.
+    is not used, its half of the work is dead code. A label's logit is taken from the slices too,
+    and its share is kept apart from the others': however the products round, the loss then stays
+    above zero, and its gradient vanishes with it.
     """
 
     matrix: BlockMatrix
@@ -98,32 +100,42 @@ class BlockLogTotal(Composite):
         return [TensorType((x.shape[0], 1), FLOAT32), x]
 
     def evaluate(self, *inputs: Array) -> list[Array]:  # type: ignore[override]
-        return [np.asarray(each.array) for each in self.decompose(constant(inputs[0]))]
+        (x, labels), product = inputs, BlockMatmul(self.matrix, range(self.matrix.rows), "float32")
+        logs = product.evaluate(x)
+        logs -= logs.max(1, keepdims=True)
+        logs -= np.log(np.exp(logs).sum(1, keepdims=True))
+        mean = replace(product, backward=True).evaluate(np.exp(logs))
+        return [-np.take_along_axis(logs, labels[:, None], 1), mean - self.matrix.values(labels)]
 
     def decompose(self, *inputs: Value) -> list[Value]:  # type: ignore[override]
-        state: list[Value] = []
+        (x, labels), state = inputs, list[Value]()
+        places = reshape(cast(labels, INT32), (x.shape[0], 1))
         for rows in _slices(range(self.matrix.rows)):
             product = BlockMatmul(self.matrix, rows, self.precision)
-            logits = apply(product, inputs[0])
+            logits, numbers = apply(product, x), cast(iota([len(rows)]), INT32)
+            is_label = elementwise("equal", numbers, places - rows.start)
+            chosen = reduce_sum(where(is_label, logits, 0), 1, keep=True)
             top = reduce_max(logits, 1, keep=True)
             top = elementwise("maximum", top, state[0]) if state else top
-            powers = exp(logits - top)
+            powers = where(is_label, 0, exp(logits - top))
             sums = [
                 reduce_sum(powers, 1, keep=True),
                 apply(replace(product, backward=True), powers),
             ]
             if state:
-                shrink = exp(state[0] - top)
-                sums = [new + old * shrink for new, old in zip(sums, state[1:], strict=True)]
-            state = [top, *sums]
-        top, total, weighted = state
-        return [top + log(total), weighted * (1 / total)]
+                shrink, chosen = exp(state[0] - top), chosen + state[1]
+                sums = [new + old * shrink for new, old in zip(sums, state[2:], strict=True)]
+            state = [top, chosen, *sums]
+        top, chosen, others, weighted = state
+        total = others + exp(chosen - top)
+        slopes = weighted - others * apply(BlockRows(self.matrix), labels)
+        return [top - chosen + log(total), slopes * (1 / total)]
 
     def gradients(
         self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]
-    ) -> list[Value]:
+    ) -> list[Value | None]:
         assert cotangents[0] is not None and cotangents[1] is None
-        return [cotangents[0] * node.outputs[1]]
+        return [cotangents[0] * node.outputs[1], None]
 
 
 def _as_rows(x: Value, matrix: BlockMatrix) -> Value:
@@ -151,7 +163,6 @@ def block_cross_entropy(
 ) -> Value:
     """The loss of each label [...] under the logits of x [..., depth], which are never all held."""
     require(labels.shape == x.shape[:-1], f"labels {labels.type} do not go with {x.type}")
-    rows = _as_rows(x, matrix)
-    log_total, _ = apply_many(BlockLogTotal(matrix, precision), rows)
-    chosen = reduce_sum(rows * reshape(block_rows(matrix, labels), rows.shape), 1, keep=True)
-    return reshape(log_total - chosen, labels.shape)
+    flat = reshape(check_index(labels, matrix.rows), [labels.size])
+    losses, _ = apply_many(BlockCrossEntropy(matrix, precision), _as_rows(x, matrix), flat)
+    return reshape(losses, labels.shape)

@@ -176,3 +176,19 @@ def test_a_cache_is_updated_in_place_and_not_read_past_its_length(count):
     for a, b in zip(found[1:], expected[1:], strict=True):
         np.testing.assert_array_equal(a[:, :, : 21 + count], b[:, :, : 21 + count])
     assert plan_graph(graph, Machine(host_target(), 1)).arena.size < 4096 * 16
+
+
+def test_rounded_products_give_a_sure_label_no_loss_and_no_gradient():
+    matrix, labels = random_matrix("Q8_0", SLICE_ROWS + 5, 64), np.arange(0, SLICE_ROWS + 5, 76)
+
+    def both(x, labels):
+        losses = block_cross_entropy(x, matrix, labels, "bfloat16")
+        return [losses, *pull_back([losses], [losses * 0 + 1], [x])]
+
+    rows = matrix.values(labels)
+    arrays = [rows * 3000 / np.square(rows).sum(1, keepdims=True), labels]
+    sure = (arrays[0] @ matrix.values().T).argmax(1) == labels
+    losses, gradients = execute(graph_of(both, *arrays), arrays)
+    assert sure.sum() > 10
+    assert losses.min() >= 0
+    assert max(losses[sure].max(), np.abs(gradients[sure]).max()) < 1e-6
