@@ -114,7 +114,8 @@ class Formula:
         """How many vectors it is best given at once: enough to fill a register with bytes."""
         applied = [term.operation for term in self.terms if isinstance(term, Apply)]
         narrows = any(
-            isinstance(each, Quantize | Lookup) and each.dtype.itemsize == 1 for each in applied
+            isinstance(each, Quantize | Lookup | Cast) and each.dtype.name in ("int8", "uint8")
+            for each in applied
         )
         return 4 if narrows else 1
 
