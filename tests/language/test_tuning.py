@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 import shohin
+from shohin.training.trainer import session_of
 from tests.deploy.exports import shohin as command
 from tests.formats.onnx.decoder import decoder
 from tests.language.building import build, divergence, exact_logits, log_softmax, read
@@ -167,3 +168,8 @@ def test_batches_of_other_lengths_share_one_program(model, trainer, caplog):
     expected = exact_loss(*merged(model, trainer.weights()), rows, [row[1:] for row in rows])
     assert trainer.evaluate(rows).loss == pytest.approx(expected, 1e-4)
     assert "compiles again" not in caplog.text
+
+
+def test_a_batch_can_be_cut_into_micro_batches(trainer):
+    trainer.gradients(IDS)
+    assert session_of(trainer).main.behaviour.divisible

@@ -179,8 +179,10 @@ def attention(
     if not (key.dtype == value.dtype == np.float16 and wide.dtype == FLOAT32):
         key, value = cast(key, wide.dtype), cast(value, wide.dtype)
     given = offset or constant(0, INT64), count or constant(key.shape[2], INT64)
-    bounds = [broadcast(reshape(cast(x, INT64), (x.size, 1)), (batch, 1)) for x in given]
-    operands = [wide, key, value, concat(bounds, 1)]
+    # Bounds that all samples share stay one row, which shows that a batch may be cut into parts.
+    rows = batch if any(x.rank for x in given) else 1
+    bounds = [broadcast(reshape(cast(x, INT64), (x.size, 1)), (rows, 1)) for x in given]
+    operands = [wide, key, value, broadcast(concat(bounds, 1), (batch, 2))]
     if mask is not None:
         mask = where(mask, constant(0, wide.dtype), -np.inf) if mask.dtype == BOOL else mask
         shape = (*query.shape[:3], key.shape[2])

@@ -33,10 +33,14 @@ from shohin.specs import Array, TensorSpec, TrainingSettings
 
 @dataclass(frozen=True)
 class _Weights:
-    stored: Mapping[str, Tensor]
+    file: Container
     given: Mapping[str, Value]  # These stand in for stored ones.
     factors: adapters.Factors
     precision: Precision
+
+    @property
+    def stored(self) -> Mapping[str, Tensor]:
+        return self.file.tensors
 
     def embed(self, ids: Value) -> Value:
         with lowering(EMBEDDING):
@@ -58,7 +62,11 @@ class _Weights:
             return y + self.vector(bias) if bias in self.stored else y
 
     def vector(self, name: str) -> Value:
-        return self.given[name] if name in self.given else ops.constant(self.stored[name].values())
+        if name in self.given:
+            return self.given[name]
+        values = self.stored[name].values()
+        self.file.release()  # Reading a few bytes can map megabytes of the matrices around them.
+        return ops.constant(values)
 
 
 def _attend(layer: str, query: Value, key: Value, value: Value) -> Value:
@@ -119,7 +127,7 @@ class GgufSource(Source):
     def lower(self, inputs: Sequence[Value], tensors: Mapping[str, Value]) -> Lowered:
         changed = {name: ops.constant(values) for name, values in self._changed.items()}
         given = {**changed, **tensors}
-        weights = _Weights(self._file.tensors, given, self._factors, self._precision)
+        weights = _Weights(self._file, given, self._factors, self._precision)
         ids, updates = inputs[0], {}
         positions = ops.arange(ids.shape[1])
         if not self._capacity:
