@@ -75,7 +75,14 @@ def run_examples(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/fine-tuning.md", "docs/memory.md", "docs/reference.md"]
+    "page",
+    [
+        "README.md",
+        "docs/fine-tuning.md",
+        "docs/memory.md",
+        "docs/precision.md",
+        "docs/reference.md",
+    ],
 )
 def test_examples_run(page, stand_ins):
     run_examples(page)
