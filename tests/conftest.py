@@ -19,8 +19,9 @@ def private_cache(tmp_path_factory):
         yield
 
 
-# Peers that CI's main environment lacks on purpose, or that exist for one platform only.
+# Peers that CI's main environment lacks on purpose, and what depends on the platform.
 _MAY_BE_ABSENT = ("flwr", "Flower", "llama_cpp", "onert", "dataset-fashion-mnist")
+_MAY_BE_ABSENT += ("this processor lacks", "only an emulator")
 
 
 def _fail_if_skipped_in_ci(report):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -119,6 +119,21 @@ class TrainingSettings:
     restarts: bool = False  # Whether the file's own run starts from initialisers even so.
     warnings: tuple[str, ...] = ()  # Settings that the file's own runtime skips too.
     refusals: tuple[str, ...] = ()  # Settings that cannot be honoured, and so block training.
+
+
+def filled(stated: Sequence[int | str | None], free: Sequence[int] = ()) -> Shape:
+    """The shape with each free extent taken from `free`, by its axis, or else set to 1."""
+    return tuple(
+        extent if isinstance(extent, int) else free[axis] if axis < len(free) else 1
+        for axis, extent in enumerate(stated)
+    )
+
+
+def settled(stated: Sequence[int | str | None] | None) -> Shape | None:
+    """The shape for one sample, or None if more than the batch is free."""
+    if stated is None or not all(isinstance(extent, int) for extent in stated[1:]):
+        return None
+    return filled(stated)
 
 
 def format_shape(shape: tuple[int | str | None, ...] | None) -> str:

@@ -18,7 +18,7 @@ from shohin.compiler.jobs import Inference
 from shohin.deploy.layout import Deployment, Entry
 from shohin.deploy.ranges import FreeExtent, ranges_for
 from shohin.errors import InputError, UnsupportedError
-from shohin.specs import Array, Shape, TensorSpec
+from shohin.specs import Array, Shape, TensorSpec, settled
 
 Ranged: TypeAlias = tuple[int | range, ...]  # A shape, some of whose extents C gives at the call.
 
@@ -37,11 +37,8 @@ def fixed_shape(spec: TensorSpec, given: Shape | None) -> Shape:
     if given is not None:
         checking.check_shape(spec, given)
         return given
-    stated = spec.shape
-    if stated is not None and len(stated) > 1 and not isinstance(stated[0], int):
-        stated = (1, *stated[1:])  # A free batch, as nearly every TFLite file has.
-    fixed = tuple(extent for extent in stated or () if isinstance(extent, int))
-    if fixed != stated:
+    # A free batch, as nearly every TFLite file has, is 1. A lone free axis may be no batch.
+    if (fixed := settled(spec.shape)) is None or (len(fixed) == 1 and fixed != spec.shape):
         raise InputError(f"input {spec} has free dimensions, so compiling needs its --shape")
     return fixed
 

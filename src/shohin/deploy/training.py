@@ -17,7 +17,7 @@ from shohin.errors import InputError, MemoryBudgetError, UnsupportedError
 from shohin.ops.grids import GROWTH
 from shohin.runtime.abi import WEIGHTS
 from shohin.sizes import MEBIBYTE, format_size
-from shohin.specs import Shape, TensorSpec, dtype_named
+from shohin.specs import Shape, TensorSpec, dtype_named, filled
 from shohin.training.options import Options
 from shohin.training.session import Session
 
@@ -33,8 +33,7 @@ def _batch_shape(spec: TensorSpec, options: Options) -> Shape:
 def run_shape(spec: TensorSpec, options: Options, batch: Shape) -> Shape:
     """The file's own, with the user's free extents, or else those of one sample."""
     wanted = options.shapes.get(spec.name) or (batch and (1, *batch[1:]))
-    stated = spec.shape or wanted
-    return tuple(n if isinstance(n, int) else wanted[axis] for axis, n in enumerate(stated))
+    return filled(spec.shape or wanted, wanted)
 
 
 def _layout(session: Session, target: Target, job: Training, bundle: TrainingBundle) -> Layout:

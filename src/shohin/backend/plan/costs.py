@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shohin.backend.kernels.winograd import WinogradKernel
+from shohin.backend.kernels.winograd_gradient import WinogradGradientKernel
 from shohin.backend.plan.arena import Arena
 from shohin.backend.plan.steps import Access, Run, Schedule
 from shohin.backend.plan.views import Buffer
@@ -33,8 +34,9 @@ def _bytes(access: Access) -> int:
 def _cycles(step: Run, paged: Collection[str], released: Collection[Buffer]) -> float:
     kernel = step.kernel
     operations: float = kernel.operations
-    if isinstance(kernel, WinogradKernel):
-        operations *= 1.25 * (kernel.order + 2) ** 2 / (3 * kernel.order) ** 2
+    if isinstance(kernel, WinogradKernel | WinogradGradientKernel):
+        order = kernel.order if isinstance(kernel, WinogradKernel) else kernel.blocking.order
+        operations *= 1.25 * (order + 2) ** 2 / (3 * order) ** 2
     total = _CYCLES_PER_STEP + operations / (
         kernel.machine.target.vector_bytes / 4 * _OPERATIONS_PER_LANE
     )

@@ -17,7 +17,7 @@ from shohin.ir.core import Value
 from shohin.ir.dtypes import FLOAT32
 from shohin.ir.graphs import Graph
 from shohin.ir.shapes import require
-from shohin.specs import Shape
+from shohin.specs import Shape, filled
 from shohin.transforms.batching import batched
 
 MAXIMUM_NESTING = 32
@@ -40,10 +40,7 @@ class Opaque:
                 raise UnsupportedError(f"a backbone must take and give float32, found {spec}")
         if source.state or source.companions:
             raise UnsupportedError("a backbone must be one file, with no state between calls")
-        self._shapes = [
-            tuple(extent if isinstance(extent, int) else 1 for extent in spec.shape or ())
-            for spec in source.inputs
-        ]
+        self._shapes = [filled(spec.shape or ()) for spec in source.inputs]
 
     def __call__(self, layer: Layer, *inputs: Value) -> list[Value]:
         wanted = [":".join(map(str, _sample_shape(shape))) for shape in self._shapes]

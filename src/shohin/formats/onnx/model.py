@@ -21,7 +21,7 @@ from shohin.formats.onnx.parsing import Parser, default_opset
 from shohin.formats.source import Lowered, Opener, Source
 from shohin.ir.core import Value
 from shohin.ir.staging import ValueNeeded
-from shohin.specs import Array, Boundary, DType, TensorSpec, TrainingSettings
+from shohin.specs import Array, Boundary, DType, TensorSpec, TrainingSettings, filled
 
 _DATA_SUFFIX = ".data"
 
@@ -90,10 +90,7 @@ class OnnxModel(Source):
 
         People add outputs by name alone, with no type.
         """
-        inputs = [
-            ops.argument([n if isinstance(n, int) else 1 for n in each.shape or ()], each.dtype)
-            for each in self.inputs
-        ]
+        inputs = [ops.argument(filled(each.shape or ()), each.dtype) for each in self.inputs]
         try:
             results = self._results(inputs, {})
         except (ShohinError, ValueNeeded):
