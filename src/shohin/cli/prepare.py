@@ -71,7 +71,8 @@ def prepare(
     trains = data is not None or bool(given - _FOR_RUNNING_TOO)
     settings = {name: None if name in _FOR_FIT_ALONE else flag for name, flag in settings.items()}
     target = _target(cpu)
-    threads = settings["threads"] = thread_count(settings["threads"] or (cpu and _BOARD_CORES))
+    usual = _BOARD_CORES if cpu else None
+    threads = settings["threads"] = thread_count(settings["threads"] or usual)
     prepared: list[str] = []
     sample: dict[str, Shape] = {}
     with Bar("Compiling"), preparing(output, target) as shelf:

@@ -22,7 +22,7 @@ from shohin.ir.control import Scan
 from shohin.ir.core import Value
 from shohin.ir.graphs import Graph
 from shohin.ir.staging import ValueNeeded
-from shohin.specs import Shape, TensorSpec
+from shohin.specs import Shape, TensorSpec, filled
 from shohin.transforms.batching import batched, is_same_for_fewer, keeps_samples_apart, sample_axes
 from shohin.transforms.padding import at_capacity
 from shohin.transforms.simplify import simplify
@@ -60,23 +60,17 @@ def any_shapes(
     """Shapes that the model may take, the likeliest first: its own, with free extents filled."""
     if given is not None:
         pairs = zip(specs, given, strict=True)
-        found = [
-            tuple(_filled(spec.shape, shape) if spec.shape else shape for spec, shape in pairs)
-        ]
+        found = [tuple(filled(spec.shape, shape) if spec.shape else shape for spec, shape in pairs)]
     elif unknown := [spec.name for spec in specs if spec.shape is None]:
         raise InputError(f"input {unknown[0]!r} has no stated shape: pass shapes=, or some data")
     else:
-        found = [tuple(_filled(s.shape or (), (1, *[n] * 64)) for s in specs) for n in _GUESSES]
+        found = [tuple(filled(s.shape or (), (1, *[n] * 64)) for s in specs) for n in _GUESSES]
     baked = [_resized(shapes, size) for size in _BAKED_SIZES for shapes in found[:1]]
     return list(dict.fromkeys(found + baked))
 
 
 def _resized(shapes: Sequence[Shape], size: int) -> tuple[Shape, ...]:
     return tuple(shape and (size, *shape[1:]) for shape in shapes)
-
-
-def _filled(stated: Sequence[int | str | None], free: Shape) -> Shape:
-    return tuple(n if isinstance(n, int) else free[axis] for axis, n in enumerate(stated))
 
 
 def listed(shapes: Sequence[Shape]) -> str:

@@ -53,7 +53,7 @@ def graph_lines(graph: Graph, indent: str = "") -> Iterator[str]:
         operation = node.operation
         if isinstance(operation, Input):
             continue
-        settings = (
+        settings: dict[str, Any] = (
             {f.name: getattr(operation, f.name) for f in fields(operation)}
             if is_dataclass(operation)
             else {}

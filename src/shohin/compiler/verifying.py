@@ -88,7 +88,8 @@ def first_difference(
     def fused_difference(count: int) -> str | None:
         later = {value for node in nodes[count:] for value in node.inputs}.union(graph.results)
         wanted = [value for node in nodes[:count] for value in node.outputs if value in later]
-        return next(filter(None, map(_difference, compiled(wanted), map(known.get, wanted))), None)
+        differences = map(_difference, compiled(wanted), [known[value] for value in wanted])
+        return next(filter(None, differences), None)
 
     if not nodes or fused_difference(len(nodes)) is None:
         return None

@@ -22,7 +22,7 @@ from shohin.data.records import Records
 from shohin.data.splitting import split
 from shohin.errors import InputError
 from shohin.losses import Scores
-from shohin.specs import Array, Shape
+from shohin.specs import Array, Shape, settled
 from shohin.training.metadata import Usage
 from shohin.training.options import Options
 from shohin.training.tally import Tally
@@ -121,10 +121,9 @@ class Feeding:
         """The user's, if they leave no extent free but the batch's."""
         given, shapes = self.options.shapes, []
         for spec in self.description.batch_inputs if given else ():
-            stated = given.get(spec.name, spec.shape)
-            if stated is None or not all(isinstance(extent, int) for extent in stated[1:]):
+            if (shape := settled(given.get(spec.name, spec.shape))) is None:
                 return None
-            shapes.append(tuple(extent if isinstance(extent, int) else 1 for extent in stated))
+            shapes.append(shape)
         return tuple(shapes) or None
 
     # Data.
