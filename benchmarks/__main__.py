@@ -30,8 +30,10 @@ TABLES = {
 }
 
 if __name__ == "__main__":
-    for table in TABLES if len(sys.argv) < 2 else ():
-        subprocess.run([sys.executable, "-m", "benchmarks", table], check=True)
+    if len(sys.argv) < 2:  # One table may lack its peer or its files, and the rest still run.
+        command = [sys.executable, "-m", "benchmarks"]
+        if failed := [table for table in TABLES if subprocess.call([*command, table])]:
+            sys.exit(f"these tables failed: {', '.join(failed)}")
     for table in sys.argv[1:2]:
         if table not in TABLES:
             sys.exit(f"no table {table!r}: expected one of {', '.join(TABLES)}")

@@ -12,7 +12,7 @@ import time
 
 import numpy as np
 
-ROUNDS = 21
+ROUNDS = 11
 TURN_SECONDS = 0.05  # Or one call, after one that is not timed.
 
 
