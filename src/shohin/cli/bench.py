@@ -17,7 +17,7 @@ from shohin.cli.progress import Bar
 from shohin.cli.terminal import duration, say_json, say_lines, table
 from shohin.errors import InputError
 from shohin.sizes import format_size
-from shohin.specs import Array, Shape, TensorSpec, format_shape
+from shohin.specs import Array, Shape, TensorSpec, format_shape, settled
 
 if TYPE_CHECKING:
     from shohin.model import Model
@@ -113,9 +113,9 @@ def _random_inputs(specs: Sequence[TensorSpec], shapes: Mapping[str, Shape]) -> 
 
 
 def _stated_shape(spec: TensorSpec) -> Shape:
-    if spec.shape is None or not all(isinstance(extent, int) for extent in spec.shape[1:]):
+    if (shape := settled(spec.shape)) is None:
         raise InputError(f"input {spec} has free dimensions: give --shape {spec.name}=...")
-    return tuple(extent if isinstance(extent, int) else 1 for extent in spec.shape)
+    return shape
 
 
 def _timed(model: Model, inputs: dict[str, Array]) -> float:

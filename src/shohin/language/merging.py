@@ -1,6 +1,6 @@
 """Cutting a word into tokens, with tables that take 12 bytes for each entry.
 
-A library's tables for 150,000 tokens take over 100 MiB, which is a whole budget here.
+A library would hold the whole vocabulary as strings, and the tokenizer counts against the budget.
 """
 
 from __future__ import annotations

@@ -77,7 +77,7 @@ class LoadedSubgraph:
         if index in self._shapes:
             return self._shapes[index]
         if index in self._contents:
-            return self._contents[index].shape
+            return tuple(self._contents[index].shape)
         if self._allocated in (None, tuple(self._stated.values())):
             return stated
         inferred: dict[int, Shape] = self._inferred(self._allocated)
