@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from shohin.data.loading import Output
 from shohin.data.tokens import read_tokenizer
-from shohin.errors import InputError
+from shohin.errors import InputError, UnsupportedError
 from tests.data.support import loaded, loader, whole, write_tokenizer
 
 TEXTS = ["Turn on the lights", '"Play" it, now; or not', "turn it off", "play songs"]
@@ -111,6 +111,12 @@ def test_a_words_label_goes_to_its_first_token(tmp_path, library, form):
 def test_one_long_text_that_slows_all_is_told(tmp_path, library, caplog):
     loaded(text_loader(tmp_path), ([*TEXTS * 9, "on " * 98], [*LABELS * 9, "light"]))
     assert "9 tokens on average, but each is padded to the longest's 100" in caplog.text
+
+
+def test_a_library_that_cannot_place_words_is_refused(tmp_path, library, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(UnsupportedError, match=r"tokenizers 1\.0\.1.*shohin\[text\]"):
+        text_loader(tmp_path).batch("play songs", 1, [Output("cross_entropy", (2,), 2)], "")
 
 
 def test_a_step_takes_text(tmp_path, library):

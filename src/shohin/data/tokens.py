@@ -19,7 +19,7 @@ from shohin.data.foreign import wrong_contents
 from shohin.data.inputs import Feed, as_array
 from shohin.data.labels import label_text, names_among
 from shohin.data.records import Named, Pair, Records
-from shohin.errors import InputError
+from shohin.errors import InputError, UnsupportedError
 from shohin.specs import Array
 
 _log = logging.getLogger("shohin")
@@ -128,6 +128,11 @@ class Tokenizer:
 
     def _load(self) -> Any:
         tokenizers = extra("tokenizers", "text")
+        if not tokenizers.__version__.startswith("0."):
+            raise UnsupportedError(
+                f"tokenizers {tokenizers.__version__} does not say which word a token came from: "
+                "pip install 'shohin[text]' gets a version that does"
+            )
         try:
             library = tokenizers.Tokenizer.from_str(self.definition)
         except Exception as error:  # The library raises nothing narrower.
