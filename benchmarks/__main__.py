@@ -16,6 +16,7 @@ TABLES = {
     "scaling": "speed",
     "callers": "speed",
     "shapes": "shapes",
+    "first_calls": "shapes",
     "onnx_decoder": "decoder",
     "generating": "language",
     "language_accuracy": "language",

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-LEFT, UNIT, ROW = 330, 150, 20
+LEFT, UNIT, ROW = 400, 100, 20
 
 
 def ratios():
@@ -17,7 +17,8 @@ def ratios():
         elif "---" not in line and (column := [h for h in heads if h.endswith("/ Shohin")]):
             row = dict(zip(heads, cells, strict=True))
             threads = f", {row['Threads']} thr." if "Threads" in row else ""
-            yield f"{section}: {cells[0]}{threads}", float(row[column[0]])
+            work = f", {row['Work'].lower()}" if "Work" in row else ""
+            yield f"{section}: {cells[0]}{work}{threads}", float(row[column[0]])
 
 
 def main():

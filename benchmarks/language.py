@@ -86,7 +86,8 @@ def _bandwidth(size, threads):
 
 def generating():
     turns.ROUNDS = 3
-    header("File", "Work", "Threads", "Shohin", "llama.cpp", "Speed-up", "GB/s, of the memory's")
+    columns = "llama.cpp / Shohin", "GB/s, of the memory's"
+    header("File", "Work", "Threads", "Shohin", "llama.cpp", *columns)
     ratios = []
     for kind, (work, (length, count)), threads in itertools.product(TYPES, WORKS.items(), (1, 2)):
         path = model_path(kind)
@@ -165,7 +166,7 @@ def peft_tuner(path, precision):
 def language_tuning():
     """One sequence, rank 8 on every projection, AdamW, two threads."""
     turns.ROUNDS = 3
-    header("Precision", "Shohin", "PEFT", "Speed-up")
+    header("Precision", "Shohin", "PEFT", "PEFT / Shohin")
     for precision in ("float32", "bfloat16"):
         arguments = model_path("Q4_0"), precision
         contenders = {"ours": (shohin_tuner, arguments), "theirs": (peft_tuner, arguments)}

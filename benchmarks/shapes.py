@@ -113,15 +113,17 @@ _REPORT = "print(json.dumps([float(np.mean(times[shapes.WARMING_CALLS:])), peak]
 
 
 def shapes(names=tuple(WORK)):
-    header("Changing shapes", *(f"{each} ms" for each in RUNTIMES), "Speed-up", "Error")
+    header("Model", *RUNTIMES, "Fastest peer / Shohin", "Error")
     gains = []
     for name in names:
         times, error = race({each: (_calls, (each, name)) for each in RUNTIMES}, tolerance=2e-2)
         ours, *peers = (seconds / WORK[name][2] for seconds in times.values())
         gains.append(min(peers) / ours)
         row(name, *map(milliseconds, (ours, *peers)), f"{gains[-1]:.2f}", f"{error:.0e}")
-    row("geometric mean", *[""] * len(RUNTIMES), f"{statistics.geometric_mean(gains):.2f}", "")
+    print(f"\nGeometric mean: {statistics.geometric_mean(gains):.2f}")
 
+
+def first_calls(names=("minilm",)):
     header("100 calls, empty cache", "Runtime", "Process s", "After ten, ms a call", "Peak MiB")
     for name in names:
         runs = {}
